@@ -1,0 +1,63 @@
+"""Robot-learning datasets as ordinary RLDS. Importing this registers the builders with TFDS."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from robo_datasets import registry
+
+if TYPE_CHECKING:
+    from robo_datasets.building.api import build as build
+    from robo_datasets.building.builder import Builder as Builder
+    from robo_datasets.building.latents import encode as encode
+    from robo_datasets.building.verification import verify as verify
+    from robo_datasets.errors import Error as Error
+    from robo_datasets.export.summary import info as info
+    from robo_datasets.loading.batches import batches as batches
+    from robo_datasets.loading.episodes import episodes as episodes
+    from robo_datasets.loading.mix import mix as mix
+    from robo_datasets.loading.normalize import Normalize as Normalize
+    from robo_datasets.loading.pack import Pack as Pack
+    from robo_datasets.loading.resize import Resize as Resize
+    from robo_datasets.loading.statistics import Statistics as Statistics
+    from robo_datasets.loading.statistics import statistics as statistics
+    from robo_datasets.loading.window_dataset import window_dataset as window_dataset
+    from robo_datasets.loading.windows import windows as windows
+    from robo_datasets.sources.episode import Column as Column
+    from robo_datasets.sources.episode import EpisodeRef as EpisodeRef
+    from robo_datasets.sources.episode import LeftOut as LeftOut
+
+# Each name loads on first use, so that a program pays only for the libraries that it needs.
+_EXPORTS = {
+    "Builder": "building.builder",
+    "Column": "sources.episode",
+    "EpisodeRef": "sources.episode",
+    "Error": "errors",
+    "LeftOut": "sources.episode",
+    "Normalize": "loading.normalize",
+    "Pack": "loading.pack",
+    "Resize": "loading.resize",
+    "Statistics": "loading.statistics",
+    "batches": "loading.batches",
+    "build": "building.api",
+    "encode": "building.latents",
+    "episodes": "loading.episodes",
+    "info": "export.summary",
+    "mix": "loading.mix",
+    "statistics": "loading.statistics",
+    "verify": "building.verification",
+    "window_dataset": "loading.window_dataset",
+    "windows": "loading.windows",
+}
+__all__ = list(_EXPORTS)
+
+registry.register()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Previews, and the formats of other tools."""

@@ -1,0 +1,242 @@
+"""The one file layer: local paths and bucket URLs behave alike, through fsspec."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from upath import UPath
+
+from robo_datasets import limits
+from robo_datasets.errors import Error, import_extra
+
+Location = str | os.PathLike[str] | UPath
+
+_EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def path(location: Location) -> UPath:
+    """Returns an absolute path or a URL. For a local one the result is a real `pathlib.Path`."""
+    text = str(location) if isinstance(location, UPath) else os.fspath(location)
+    text = text.removeprefix("file://")
+    scheme, is_url, _ = text.partition("://")
+    if not is_url:
+        # The empty protocol keeps a colon in a file's name from being read as a URL scheme.
+        return UPath(os.path.abspath(os.path.expanduser(text)), protocol="")
+    if scheme in _EXTRAS:
+        module, extra = _EXTRAS[scheme]
+        import_extra(module, extra=extra)
+        # Other processes write to the bucket, so a cached listing would hide their files.
+        return UPath(text.rstrip("/"), use_listings_cache=False)
+    return UPath(text)
+
+
+def is_local(file: UPath) -> bool:
+    return not file.protocol
+
+
+def resolved(file: UPath) -> UPath:
+    """Follows symbolic links, where there can be any."""
+    return path(os.path.realpath(str(file))) if is_local(file) else file
+
+
+def inside(folder: UPath, relative: str) -> UPath:
+    """Joins a path that a source's metadata gave, refusing one that leads out of `folder`."""
+    parts = relative.replace("\\", "/").split("/")
+    if not parts[0] or ".." in parts or ":" in parts[0] or "\0" in relative:
+        raise Error(f"{folder}: the path {relative!r} leads out of this folder. Correct the metadata that names it.")
+    file = folder.joinpath(*parts)
+    check_link(folder, file)
+    return file
+
+
+def check_link(folder: UPath, file: UPath) -> None:
+    """Refuses a symbolic link that leads out of `folder`.
+
+    A snapshot in the Hugging Face cache is made of links to its repository's `blobs` folder, so those pass.
+    """
+    if not is_local(file):
+        return
+    target, root = Path(os.path.realpath(str(file))), Path(os.path.realpath(str(folder)))
+    blobs = [parent.parent / "blobs" for parent in root.parents if parent.name == "snapshots"]
+    if not any(target.is_relative_to(allowed) for allowed in [root, *blobs]):
+        raise Error(
+            f"{file} is a link to {target}, outside the source folder {folder}. "
+            "Copy or hard-link the file in, or give the folder that really holds it."
+        )
+
+
+def is_clutter(name: str) -> bool:
+    """Tells the files and folders that operating systems and editors leave beside data."""
+    return name.startswith(".") or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
+
+
+def walk(folder: UPath, *, hidden: bool = False) -> Iterator[tuple[str, str]]:
+    """Yields the relative path and fingerprint of each file below `folder`, in no set order.
+
+    Clutter is passed over unless `hidden`. A link that leads out of the folder is refused.
+    """
+    if is_local(folder):
+        yield from _walk_local(folder, "", hidden, ())
+        return
+    prefix = folder.path.rstrip("/") + "/"
+    for name, details in folder.fs.find(folder.path, detail=True).items():
+        relative = name.removeprefix(prefix)
+        if details["type"] == "file" and (hidden or not any(map(is_clutter, relative.split("/")))):
+            yield relative, _remote_fingerprint(details)
+
+
+def _walk_local(root: UPath, prefix: str, hidden: bool, followed: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    with os.scandir(os.path.join(str(root), prefix)) as entries:
+        for entry in entries:
+            if not hidden and is_clutter(entry.name):
+                continue
+            if entry.is_dir():
+                target = os.path.realpath(entry.path)
+                if entry.is_symlink():
+                    check_link(root, path(entry.path))
+                if target not in followed:  # A link to a parent folder would never end.
+                    yield from _walk_local(root, f"{prefix}{entry.name}/", hidden, (*followed, target))
+            elif entry.is_symlink() and not os.path.exists(entry.path):
+                yield prefix + entry.name, "broken link"  # Listed, so that reading it fails by name.
+            elif entry.is_file():
+                if entry.is_symlink():
+                    check_link(root, path(entry.path))
+                yield prefix + entry.name, _local_fingerprint(entry.stat())
+
+
+def find(source: UPath, *suffixes: str) -> list[tuple[str, str, str]]:
+    """Returns the relative path, location and fingerprint of each file with such a suffix, in natural order.
+
+    `source` is a folder or one file. Suffixes match in any letter case.
+    """
+    if source.is_file():
+        return [(source.name, str(source), fingerprint(source))] if source.name.lower().endswith(suffixes) else []
+    import natsort
+
+    natural = natsort.natsort_keygen()
+    found = [(name, f"{source}/{name}", mark) for name, mark in walk(source) if name.lower().endswith(suffixes)]
+    return sorted(found, key=lambda file: (natural(file[0]), file[0]))
+
+
+def fingerprint(location: Location) -> str:
+    """Returns a text that changes when the file, or anything in the folder, does. Reads no content."""
+    file = path(location)
+    if file.is_dir():
+        return hashlib.sha256(repr(sorted(walk(file))).encode()).hexdigest()
+    return _local_fingerprint(os.stat(str(file))) if is_local(file) else _remote_fingerprint(file.fs.info(file.path))
+
+
+def _local_fingerprint(stat: os.stat_result) -> str:
+    return f"{stat.st_size}:{stat.st_mtime_ns}"
+
+
+def _remote_fingerprint(details: Mapping[str, Any]) -> str:
+    marks = [details[key] for key in ("ETag", "etag", "mtime", "created") if key in details]
+    return f"{details['size']}:{marks[0] if marks else ''}"
+
+
+def sizes(folder: UPath) -> dict[str, int]:
+    """Returns the size of each file directly in `folder`, from one listing. A missing folder is empty."""
+    try:
+        if not is_local(folder):
+            listing = folder.fs.ls(folder.path, detail=True)
+            return {item["name"].rsplit("/", 1)[-1]: item["size"] for item in listing if item["type"] == "file"}
+        found = {}
+        for entry in list(os.scandir(str(folder))):
+            with contextlib.suppress(FileNotFoundError):  # Another process may be renaming it.
+                if entry.is_file():
+                    found[entry.name] = entry.stat().st_size
+        return found
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+
+
+def open_source(location: Location) -> BinaryIO:
+    """Opens a source file for seeking and reading, refusing a Git LFS pointer by name."""
+    file = path(location)
+    stream = cast(BinaryIO, file.open("rb"))
+    if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+        stream.close()
+        raise Error(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository to get it.")
+    stream.seek(0)
+    return stream
+
+
+def read_json(file: UPath) -> Any:
+    """Reads a JSON file of bounded size."""
+    limits.check(f"bytes in {file}", file.stat().st_size, limits.METADATA_BYTES)
+    with open_source(file) as stream:
+        return parse_json(stream.read(), where=str(file))
+
+
+def parse_json(text: bytes | str, *, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{where} is not valid JSON ({error}). Copy or write it again.") from error
+
+
+def make_folder(folder: UPath) -> None:
+    """Makes a local folder. A bucket has none, and is never created here."""
+    if is_local(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+
+def write(file: UPath, content: bytes, *, durable: bool = True) -> None:
+    """Writes a small file so that readers see all of it or none, after a power cut too if `durable`."""
+    if not is_local(file):
+        file.fs.pipe_file(file.path, content)
+        return
+    with staged(file, durable=durable) as temporary:
+        temporary.write_bytes(content)
+
+
+@contextlib.contextmanager
+def staged(file: UPath, *, durable: bool = True) -> Iterator[Path]:
+    """Yields a local path to fill. It becomes `file` only if the block succeeds, and is removed otherwise."""
+    folder = str(file.parent) if is_local(file) else tempfile.gettempdir()
+    temporary = Path(folder, f".{uuid.uuid4().hex}.partial{file.suffix}")
+    try:
+        yield temporary
+        if not is_local(file):
+            file.fs.put_file(str(temporary), file.path)
+            return
+        if durable:
+            with temporary.open("rb+") as stream:
+                os.fsync(stream.fileno())
+        os.replace(temporary, str(file))
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def move(source: UPath, target: UPath) -> None:
+    """Moves a file within one store. In a bucket this is a copy and then a delete."""
+    if is_local(source):
+        shutil.move(str(source), str(target))
+    else:
+        source.fs.cp_file(source.path, target.path)
+        source.fs.rm_file(source.path)
+
+
+def remove(file: UPath) -> None:
+    """Removes a file if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        file.fs.rm_file(file.path)
+
+
+def remove_folder(folder: UPath) -> None:
+    """Removes what it can of a working folder, which a late worker may still be writing to."""
+    if is_local(folder):
+        shutil.rmtree(str(folder), ignore_errors=True)
+    else:
+        for name in folder.fs.find(folder.path):
+            with contextlib.suppress(FileNotFoundError):
+                folder.fs.rm_file(name)

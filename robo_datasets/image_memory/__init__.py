@@ -1,0 +1,1 @@
+"""Image-memory replay buffers from DVD and BEE."""

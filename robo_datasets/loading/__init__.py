@@ -1,0 +1,1 @@
+"""From a built dataset to training batches."""

@@ -1,0 +1,1 @@
+"""Six Open X-Embodiment datasets."""

@@ -1,0 +1,1 @@
+"""PushT demonstrations from Diffusion Policy."""

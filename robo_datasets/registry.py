@@ -1,0 +1,50 @@
+"""Which builders exist, and how TFDS finds them."""
+
+import importlib
+from typing import Any
+
+import tensorflow_datasets as tfds
+from tensorflow_datasets.core import registered
+
+DATASETS = ("car_racing", "image_memory", "openx", "pusht")
+
+
+class _Provider:
+    """Imports a dataset's folder when TFDS asks for it.
+
+    A provider, because `tfds build robo_datasets/pusht` imports the builder under another module name with
+    registration switched off, and because importing the package should not import every reader.
+    """
+
+    def has_dataset(self, name: str) -> bool:
+        return name in DATASETS
+
+    def get_builder_cls(self, name: str) -> Any:
+        return importlib.import_module(f"robo_datasets.{name}.{name}_dataset_builder").Builder
+
+
+def register() -> None:
+    tfds.core.add_dataset_builder_provider(_Provider(), index=0)
+
+
+def builder_class(name: str) -> Any | None:
+    """Returns the class that `tfds.load(name)` would use, whoever wrote it. Makes no network call."""
+    try:
+        return registered.imported_builder_cls(name)
+    except registered.DatasetNotFoundError:
+        return None
+
+
+def imported_classes() -> dict[str, Any]:
+    """Returns our own builders and those that the program has defined or imported, by name."""
+    return {**registered._DATASET_REGISTRY, **{name: builder_class(name) for name in DATASETS}}
+
+
+def belongs_to_tfds(name: str) -> bool:
+    """Tells whether one of TFDS's own datasets has this name."""
+    for provider in registered._DATASET_PROVIDER_REGISTRY:
+        if isinstance(provider, registered.SourceDirDatasetBuilderProvider) and provider.has_dataset(name):
+            return True
+    registered._import_legacy_builders()
+    owner = registered._DATASET_REGISTRY.get(name)
+    return owner is not None and owner.__module__.startswith("tensorflow_datasets.")

@@ -1,0 +1,1 @@
+"""One reader per source format. Readers know no dataset by name."""

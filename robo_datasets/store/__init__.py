@@ -1,0 +1,1 @@
+"""The stored format: records, index and manifest, shared by building and loading."""

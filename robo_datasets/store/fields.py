@@ -1,0 +1,96 @@
+"""What one stored field is, with no need of TensorFlow."""
+
+import math
+from typing import Literal
+
+import msgspec
+
+from robo_datasets import limits
+from robo_datasets.errors import Error
+
+STEPS = "steps/"
+METADATA = "episode_metadata/"
+TEXT = "str"
+DTYPES = frozenset(
+    [
+        TEXT,
+        "bool",
+        "float16",
+        "float32",
+        "float64",
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    ]
+)
+
+Encoding = Literal["plain", "png", "jpeg", "bytes", "zlib"]
+Wire = Literal["bytes", "float", "int"]
+
+
+class Field(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One column of the steps, such as "observation/image", or one scalar of the episode's metadata.
+
+    `shape` is that of one step. "bytes" and "zlib" are TFDS's tensor encodings: other writers use them, we do not.
+    """
+
+    name: str
+    dtype: str  # A NumPy name, or TEXT.
+    shape: tuple[int, ...] = ()
+    encoding: Encoding = "plain"
+    doc: str = ""
+    source_name: str | None = None  # What the recording calls it, where that differs.
+    names: tuple[str, ...] | None = None  # One for each dimension of a vector.
+    lossy: bool = False  # Whether the build's own JPEG encoding changed the pixels.
+
+    @property
+    def is_image(self) -> bool:
+        return self.encoding in ("png", "jpeg")
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype == TEXT
+
+    @property
+    def is_numeric(self) -> bool:
+        return not (self.is_image or self.is_text)
+
+    @property
+    def size(self) -> int:
+        """Values in one step."""
+        return math.prod(self.shape)
+
+    @property
+    def wire(self) -> Wire:
+        """Which of a `tf.train.Feature`'s three lists holds it."""
+        if self.is_text or self.encoding != "plain":
+            return "bytes"
+        return "float" if "float" in self.dtype else "int"
+
+    @property
+    def items_per_step(self) -> int:
+        """Entries that one step takes in that list."""
+        return self.size if self.encoding == "plain" else 1
+
+    @property
+    def block_steps(self) -> int:
+        """Steps in a block, the unit that the index locates and checksums. Changing this changes the format."""
+        if self.encoding != "plain":
+            return 1
+        return max(1, (64 if self.is_text else 4096) // self.size)
+
+    def describe(self) -> str:
+        kind = "text" if self.is_text else self.dtype
+        return f"{kind} {list(self.shape)}" + ("" if self.encoding == "plain" else f" {self.encoding}")
+
+    def check(self, *, where: str) -> None:
+        """Refuses a field that cannot be stored, or that is past the limits."""
+        what = f"{self.name!r} in {where}"
+        if not all(self.name.split("/")):
+            raise Error(f"The field name {what} has an empty part. Rename it.")
+        limits.check(f"levels in the name {what}", self.name.count("/") + 1, limits.NESTING)
+        if self.dtype not in DTYPES or min(self.shape, default=1) < 1 or (self.is_image and len(self.shape) != 3):
+            raise Error(f"{what} is {self.describe()}, which cannot be stored. Leave it out with --fields.")
+        if self.is_image:
+            limits.check_frame(what, self.shape)
+            limits.check(f"channels of {what}", self.shape[2], 4)
+        else:
+            limits.check(f"values in one step of {what}", self.size, limits.STEP_VALUES)

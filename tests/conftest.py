@@ -1,0 +1,67 @@
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+os.environ.update(
+    NO_GCE_CHECK="true",
+    AWS_EC2_METADATA_DISABLED="true",
+    TF_CPP_MIN_LOG_LEVEL="2",
+    TFDS_DATA_DIR=os.path.join(tempfile.gettempdir(), "robo_datasets-tests-never-write-here"),
+    HF_ENDPOINT="http://127.0.0.1:9",  # Tests that need a hub start their own.
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+
+
+@pytest.fixture(scope="session")
+def recordings():
+    """The folder of real recordings."""
+    folder = os.environ.get("ROBO_DATASETS_TEST_DATA")
+    if not folder:
+        pytest.skip("ROBO_DATASETS_TEST_DATA is not set")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def real_data_dir(tmp_path_factory):
+    """A data folder for datasets built from the real recordings, which tests share and do not change."""
+    return tmp_path_factory.mktemp("real")
+
+
+@pytest.fixture(scope="session")
+def real_pusht(recordings, real_data_dir):
+    """The folder of the whole real PushT, built."""
+    import robo_datasets as rd
+
+    return Path(rd.build("pusht", source=recordings / "zarr/pusht", data_dir=real_data_dir).data_dir)
+
+
+@pytest.fixture
+def cli():
+    """Runs `robo-datasets` in this process. Returns click's result, having checked the status."""
+    from click.testing import CliRunner
+
+    from robo_datasets.cli.main import main
+
+    def run(*arguments, status=0):
+        result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def run():
+    """Runs a program of this environment, such as "python", "tfds" or "robo-datasets", in a process of its own."""
+
+    def run(program, *arguments, status=0, env=None, **options):
+        command = [str(Path(sys.executable).with_name(program)), *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **(env or {})}, **options)
+        assert status is None or result.returncode == status, result.stdout + result.stderr
+        return result
+
+    return run
