@@ -1,0 +1,91 @@
+"""Runs each measurement in a fresh process, and prints the figures beside their targets."""
+
+import contextlib
+import dataclasses
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Figures = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Bench:
+    """What a topic's `run(bench)` works with."""
+
+    recordings: Path
+    scratch: Path  # Emptied when the run ends.
+    repeats: int = 1
+    missed: list[str] = dataclasses.field(default_factory=list)
+
+    def built(self, name: str, recording: str) -> Path:
+        """Returns the folder of a recording built with default options, building it on first use."""
+        import robo_datasets as rd
+
+        return Path(rd.build(self.recordings / recording, name=name, data_dir=self.scratch / "built").data_dir)
+
+    def fresh_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def median(self, take: Callable[[], Figures], *, by: str) -> Figures:
+        """Takes a measurement `repeats` times, and returns the run whose figure `by` is the median."""
+        runs = sorted((take() for _ in range(self.repeats)), key=lambda figures: figures[by])
+        return runs[len(runs) // 2]
+
+    def row(self, label: str, text: str) -> None:
+        print(f"  {label:<58} {text}", flush=True)
+
+    def target(self, label: str, value: float, *, at_least: float | None = None, at_most: float | None = None) -> None:
+        met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
+        bound = f"at least {at_least:g}" if at_least is not None else f"at most {at_most:g}"
+        self.row(label, f"{value:,.2f}  ({bound}: {'met' if met else 'MISSED'})")
+        if not met:
+            self.missed.append(label)
+
+
+def measure(function: Callable[..., Figures], *, python: str = sys.executable, **arguments: Any) -> Figures:
+    """Calls a module-level function in a fresh process, and returns its figures with `peak_mb` added.
+
+    The function times itself, so that it can leave its imports out. Arguments travel as JSON, paths as text.
+    `peak_mb` is the resident memory of the process and its children together.
+    """
+    import psutil
+
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
+        result = Path(folder, "result.json")
+        request = json.dumps([function.__module__, function.__name__, arguments, result], default=str)
+        environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "TF_CPP_MIN_LOG_LEVEL": "2"}
+        process = psutil.Popen([python, "-m", __name__, request], stdout=log, stderr=subprocess.STDOUT, env=environment)
+        peak = 0
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+            time.sleep(0.2)
+        if not result.exists():
+            log.seek(0)
+            raise RuntimeError(f"{function.__name__} failed:\n{log.read()[-4000:]}")
+        figures: Figures = json.loads(result.read_text())
+    return {**figures, "peak_mb": max(peak / 1e6, figures["peak_mb"])}
+
+
+def own_peak_mb() -> float:
+    """Returns this process's highest resident memory so far (Linux)."""
+    [line] = [line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM")]
+    return int(line.split()[1]) * 1024 / 1e6
+
+
+def folder_mb(folder: Path) -> float:
+    return sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file()) / 1e6
+
+
+if __name__ == "__main__":
+    module, name, keywords, output = json.loads(sys.argv[1])
+    returned = getattr(importlib.import_module(module), name)(**keywords)
+    Path(output).write_text(json.dumps({**returned, "peak_mb": own_peak_mb()}))
