@@ -128,6 +128,8 @@ def find(source: UPath, *suffixes: str) -> list[tuple[str, str, str]]:
 
 def fingerprint(location: Location) -> str:
     """Returns a text that changes when the file, or anything in the folder, does. Reads no content."""
+    if isinstance(location, str) and os.path.isfile(location):  # Making a path object would take ten times as long.
+        return _local_fingerprint(os.stat(location))
     file = path(location)
     if file.is_dir():
         return hashlib.sha256(repr(sorted(walk(file))).encode()).hexdigest()

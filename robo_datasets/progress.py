@@ -23,3 +23,14 @@ def bar(
         smoothing=0.05,
         dynamic_ncols=True,
     )
+
+
+def say(message: str) -> None:
+    """Prints a line of status on stderr, clear of any bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+def size_text(size: float) -> str:
+    """Returns a count of bytes as in "28.4 MB"."""
+    power = min((len(str(int(size))) - 1) // 3, 4)
+    return f"{size / 1000**power:,.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

@@ -27,17 +27,13 @@ def register() -> None:
     tfds.core.add_dataset_builder_provider(_Provider(), index=0)
 
 
-def builder_class(name: str) -> Any | None:
-    """Returns the class that `tfds.load(name)` would use, whoever wrote it. Makes no network call."""
-    try:
-        return registered.imported_builder_cls(name)
-    except registered.DatasetNotFoundError:
-        return None
+def own_or_imported(name: str) -> Any | None:
+    """Returns the builder class of that name among ours and those that the program has defined or imported."""
+    return _Provider().get_builder_cls(name) if name in DATASETS else registered._DATASET_REGISTRY.get(name)
 
 
 def imported_classes() -> dict[str, Any]:
-    """Returns our own builders and those that the program has defined or imported, by name."""
-    return {**registered._DATASET_REGISTRY, **{name: builder_class(name) for name in DATASETS}}
+    return {name: own_or_imported(name) for name in [*DATASETS, *registered._DATASET_REGISTRY]}
 
 
 def belongs_to_tfds(name: str) -> bool:

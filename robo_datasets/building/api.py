@@ -1,0 +1,174 @@
+"""`rd.build`: works out what to build and under which name."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow_datasets as tfds
+
+from robo_datasets import files, registry
+from robo_datasets.building import engine
+from robo_datasets.building.builder import Builder
+from robo_datasets.building.formats import Recording
+from robo_datasets.building.options import BuildOptions, Execution
+from robo_datasets.building.workspace import WORK_FOLDER, Target
+from robo_datasets.errors import SetupError, unknown
+from robo_datasets.selection import EpisodeChoice
+from robo_datasets.store import locate
+
+Buildable = files.Location | Builder | type[Builder]
+
+
+def build(
+    dataset: Buildable,
+    *,
+    source: files.Location | None = None,
+    name: str | None = None,
+    data_dir: files.Location | None = None,
+    episodes: EpisodeChoice | None = None,
+    fields: str | Iterable[str] | None = None,
+    image_format: str = "auto",
+    resize: str | Sequence[int] | None = None,
+    bgr: str | Iterable[str] | None = None,
+    eval_fraction: float | None = None,
+    eval_split_name: str = "eval",
+    num_shards: int | None = None,
+    skip_bad: bool = False,
+    allow_missing_chunks: bool = False,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    workers: int | None = None,
+    beam_pipeline_options: Any = None,
+) -> Builder:
+    """Builds a dataset, prints the report, and returns the dataset's TFDS builder.
+
+    `dataset` is a registered name, a `Builder`, or the path or URL of a recording, which then needs a `name`. The
+    keywords are the options of `robo-datasets build`. Building what is already built does nothing.
+    """
+    options = BuildOptions.parse(
+        episodes=episodes,
+        fields=fields,
+        image_format=image_format,
+        resize=resize,
+        bgr=bgr,
+        eval_fraction=eval_fraction,
+        eval_split_name=eval_split_name,
+        num_shards=num_shards,
+        skip_bad=skip_bad,
+        allow_missing_chunks=allow_missing_chunks,
+    )
+    execution = Execution(workers=workers, beam_options=beam_pipeline_options)
+    request = make_request(dataset, source, name, data_dir, options, execution, overwrite)
+    print(engine.dry_run(request) if dry_run else engine.build(request))
+    recipe, target = request.recipe, request.target
+    assert isinstance(recipe, Builder)
+    if (target.name, target.config) == (recipe.name, recipe.builder_config_name):
+        return type(recipe)(data_dir=target.data_dir, config=recipe.builder_config)
+    built: type[Builder] = type(Recording)(
+        "Built", (Recording,), {"name": target.name, "VERSION": target.version, "__module__": __name__}
+    )
+    return built(data_dir=target.data_dir)
+
+
+def make_request(
+    dataset: Buildable,
+    source: files.Location | None,
+    name: str | None,
+    data_dir: files.Location | None,
+    options: BuildOptions,
+    execution: Execution,
+    overwrite: bool,
+) -> engine.Request:
+    root = locate.data_root(data_dir)
+    # The recipe looks where no dataset is, so that a damaged one does not keep it from being replaced.
+    nowhere = root / WORK_FOLDER
+    recipe: Builder | None
+    if isinstance(dataset, Builder):
+        recipe = dataset
+    elif isinstance(dataset, type):
+        recipe = dataset(data_dir=nowhere)
+    else:
+        recipe = registered(dataset, nowhere) if isinstance(dataset, str) else None
+        is_path = "://" in str(dataset) or files.path(dataset).exists()
+        if recipe and is_path and name and source is None:
+            raise SetupError(
+                f"{dataset!r} is both a registered dataset and a path. Write ./{dataset} for the path, or give the "
+                "registered dataset its --source."
+            )
+        if recipe is None:
+            _check_recording(dataset, is_path=is_path, name=name, source=source)
+            recipe, source = Recording(data_dir=nowhere), dataset
+
+    version = str(recipe.version)
+    if name is None or (name == recipe.name and not isinstance(recipe, Recording)):
+        target = Target(root, recipe.name, recipe.builder_config_name, version)
+    else:
+        _check_name(name, version)
+        target = Target(root, name, None, version)
+    return engine.Request(
+        recipe=recipe,
+        target=target,
+        source=source,
+        options=options,
+        execution=execution,
+        downloads=lambda: recipe._make_download_manager(_downloads_folder(root), tfds.download.DownloadConfig()),
+        overwrite=overwrite,
+    )
+
+
+def builder_classes() -> dict[str, type[Builder]]:
+    """Returns our datasets, and those that the program has defined or imported."""
+    return {name: cls for name, cls in sorted(registry.imported_classes().items()) if issubclass(cls, Builder)}
+
+
+def registered(text: str, data_dir: files.Location | None) -> Builder | None:
+    """Returns the builder that "name[/config][:version]" names, or None if no such dataset is registered."""
+    name, config, version = locate.split_name(text) or ("", None, None)
+    cls = registry.own_or_imported(name)
+    if cls is None or not issubclass(cls, Builder):
+        return None
+    configs = list(cls.builder_configs)
+    if config not in configs and (config or (configs and not cls.DEFAULT_BUILDER_CONFIG_NAME)):
+        if files.path(text).exists():
+            return None
+        if config:
+            raise unknown("config", config, configs, where=name)
+        raise SetupError(f"{name} has several configs. Choose one: {', '.join(f'{name}/{c}' for c in configs)}.")
+    builder: Builder = cls(data_dir=data_dir, config=config)
+    if version not in (None, str(builder.version)):
+        raise SetupError(f"This release builds {name} at version {builder.version}, not {version}.")
+    return builder
+
+
+def _check_recording(path: files.Location, *, is_path: bool, name: str | None, source: files.Location | None) -> None:
+    if not is_path:
+        if isinstance(path, str) and locate.split_name(path):
+            error = unknown("dataset or path", path, builder_classes())
+            raise SetupError(f"{error} For a builder of your own, add --imports MODULE.")
+        raise SetupError(f"The source {files.path(path)} does not exist. Check the path.")
+    if source is not None:
+        raise SetupError(f"Both {path} and --source give a recording. Use --source only with a registered dataset.")
+    if name is None:
+        raise SetupError(f"The dataset from {path} needs a name. Add --name NAME.")
+
+
+def _check_name(name: str, version: str) -> None:
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,99}", name) or name == "downloads":
+        raise SetupError(
+            f"{name!r} cannot name a dataset. Start with a letter, and use lower-case letters, digits and _ only."
+        )
+    if registry.belongs_to_tfds(name):
+        raise SetupError(
+            f"TFDS has a dataset named {name!r}, which tfds.load would open in place of yours. "
+            f"Choose another name, such as my_{name}."
+        )
+    # One of our builders opens whatever is stored under its name, provided that it looks in the same folder.
+    owner = registry.own_or_imported(name)
+    if owner and not (issubclass(owner, Builder) and not owner.BUILDER_CONFIGS and str(owner.VERSION) == version):
+        raise SetupError(f"{name!r} is a registered dataset, which tfds.load would open instead. Choose another name.")
+
+
+def _downloads_folder(root: files.Location) -> str:
+    """Downloads stay on this machine even when the dataset goes to a bucket."""
+    folder = files.path(root)
+    return str((folder if files.is_local(folder) else files.path("~/tensorflow_datasets")) / "downloads")

@@ -1,0 +1,299 @@
+"""One episode between reading and storing: its columns chosen, typed and checked against the dataset's spec."""
+
+import contextlib
+import dataclasses
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import tensorflow_datasets as tfds
+
+from robo_datasets import limits
+from robo_datasets.building.cameras import Camera, peek
+from robo_datasets.building.notes import Remarks
+from robo_datasets.building.recipe import Recipe
+from robo_datasets.building.tensors import Tensor
+from robo_datasets.errors import Error, SetupError, describe, listed
+from robo_datasets.selection import choose_fields
+from robo_datasets.sources.episode import Column, EpisodeRef, LeftOut
+from robo_datasets.store import images
+from robo_datasets.store.fields import METADATA, TEXT, Field
+
+FLAGS = (
+    Field("is_first", "bool", doc="True on the episode's first step."),
+    Field("is_last", "bool", doc="True on the episode's last step."),
+)
+IDENTITY = (
+    Field("episode_id", TEXT, doc="Names the episode, on any machine."),
+    Field("episode_index", "int64", doc="The episode's position in the source's natural order."),
+    Field("first_step", "int64", doc="The step at which this record starts: 0 unless a long episode spans records."),
+)
+_LIBRARIES = (str(Path(__file__).parents[1]), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
+
+
+class BadEpisode(Error):
+    """A fault of one episode, which `skip_bad` passes over."""
+
+    def with_hint(self) -> Error:
+        return Error(f"{self} To build without the episodes that fail, pass --skip-bad.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """The fields that every episode must have, and the episode that they were taken from."""
+
+    fields: tuple[Field, ...]
+    metadata: tuple[Field, ...]
+    taken_from: str
+
+    def layout(self) -> tuple[tuple[object, ...], ...]:
+        return tuple((field.name, field.dtype, field.shape, field.encoding) for field in self.fields + self.metadata)
+
+
+@contextlib.contextmanager
+def blaming(episode: EpisodeRef) -> Iterator[None]:
+    """Turns whatever goes wrong with an episode's data into a `BadEpisode` that names the episode and its file."""
+    try:
+        yield
+    except (SetupError, BadEpisode):
+        raise
+    except Exception as error:
+        place = f"episode {episode.id!r}" + (f" ({episode.file})" if episode.file not in str(error) else "")
+        message = f"{place}: {describe(error)}"
+        if not isinstance(error, Error):
+            frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARIES)]
+            message += f" (at {frames[-1].filename}:{frames[-1].lineno})." if frames else "."
+        # Skipping for want of memory or a network would drop good episodes.
+        of_machine = isinstance(error, MemoryError | ConnectionError | TimeoutError | ImportError)
+        of_machine |= type(error).__module__.partition(".")[0] in ("botocore", "aiohttp", "gcsfs")
+        raise (SetupError if of_machine else BadEpisode)(message) from error
+
+
+class PreparedEpisode:
+    """Reads an episode's columns, and the first frame of each camera."""
+
+    def __init__(self, recipe: Recipe, episode: EpisodeRef) -> None:
+        if episode.error:
+            raise Error(episode.error)
+        raw = recipe.read_episode(episode)
+        if not isinstance(raw, Mapping):
+            raise SetupError(f"read_episode returned a {type(raw).__name__}. Return a dict of {{field: column}}.")
+        self.ref = episode
+        self.remarks = Remarks()
+        self.cameras: dict[str, Camera] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.scalars: dict[str, Tensor] = {}
+        self.available: list[str] = []  # Every step field of the source, chosen or not.
+        self._recipe = recipe
+        self._columns: dict[str, Column] = {}
+        self._constant_text: dict[str, str] = {}
+        entries = dict(_flattened(raw))
+        limits.check("fields", len(entries), limits.FIELDS)
+        for name, value in entries.items():
+            self._add(name, value)
+        self.length = self._common_length()
+
+    def _add(self, name: str, value: Any) -> None:
+        if isinstance(value, LeftOut):
+            self.remarks.add("left out", name, value.reason)
+            return
+        column = value if isinstance(value, Column) else Column(value)
+        if not name.startswith(METADATA):
+            self.available.append(name)
+            if not (self._recipe.options.wants(name) or name in ("is_first", "is_last")):
+                self.remarks.add("left out", name, "not among --fields")
+                return
+        values = column.values() if callable(column.values) else column.values
+        self._columns[name] = column
+        self.remarks.add("conversion", name, *column.conversions)
+        self.remarks.add("lossy", name, *column.lossy)
+        self.remarks.add("warning", name, *column.warnings)
+        if name.startswith(METADATA):
+            if np.ndim(values) or name.removeprefix(METADATA) in (field.name for field in IDENTITY):
+                raise Error(f"{name!r} is not one scalar, or has a name that the build gives. Change or rename it.")
+            self.scalars[name] = Tensor(name, [values], self.remarks)
+        elif isinstance(values, str):
+            self._constant_text[name] = values
+        else:
+            column = _with_kind(dataclasses.replace(column, values=values), self._recipe.FEATURES.get(name))
+            if column.kind == "tensor":
+                self.tensors[name] = Tensor(name, column.values, self.remarks)
+            else:
+                self.cameras[name] = Camera(name, column, self._recipe.options, self.remarks)
+
+    def _common_length(self) -> int | None:
+        """Returns the steps, or None where only unsized cameras could tell."""
+        lengths = {name: column.length for name, column in self._step_columns().items() if column.length is not None}
+        if not lengths:
+            return self.ref.steps
+        reference = "action" if "action" in lengths else next(iter(lengths))
+        steps = lengths[reference]
+        for name, length in lengths.items():
+            if length != steps:
+                raise unequal(name, length, reference, steps)
+        if not steps:
+            raise Error("it has no steps. Remove it from the source.")
+        if self.ref.steps not in (None, steps):
+            raise Error(f"it has {steps} steps but was listed with {self.ref.steps}. Repair the source's metadata.")
+        limits.check("steps", steps, limits.EPISODE_STEPS)
+        return steps
+
+    def _step_columns(self) -> dict[str, Tensor | Camera]:
+        return {**self.tensors, **self.cameras}
+
+    def infer_spec(self) -> Spec:
+        """Returns this episode's fields as the dataset's, having checked them against the options and declarations."""
+        recipe, where = self._recipe, f"episode {self.ref.id!r}"
+        choose_fields(recipe.options.fields or (), [*self.available, "is_first", "is_last"], where=where)
+        short_names = [name.rpartition("/")[2] for name in self.cameras]
+        choose_fields([c for c in recipe.options.bgr or () if c not in short_names], self.cameras, where="the cameras")
+        if not self._step_columns():
+            raise Error("it has no column of numbers or frames. Check --fields, and what the source holds.")
+        found = {name: column.field for name, column in {**self._step_columns(), **self.scalars}.items()}
+        found |= {name: Field(name, TEXT) for name in self._constant_text}
+        for name in recipe.FEATURES:
+            if name not in found and name not in recipe.VARYING and recipe.options.wants(name):
+                raise Error(f"it has no {name!r}, only {listed(list(found))}. Is this the source of {recipe.name}?")
+        fields = {name: self._described(found[name]) for name in self._columns}
+        for name, tensor in self.tensors.items():
+            if tensor.may_be_clock:
+                origin = _origin_name(name)
+                fields.setdefault(origin, Field(origin, "int64", doc=f"The clock, in ns, where {name} is 0."))
+        for field in fields.values():
+            field.check(where=where)
+        steps = sorted((f for f in fields.values() if not f.name.startswith(METADATA)), key=lambda f: f.name)
+        extras = sorted((f for f in fields.values() if f.name.startswith(METADATA)), key=lambda f: f.name)
+        return Spec(
+            (*steps, *(flag for flag in FLAGS if flag.name not in fields)),
+            (*IDENTITY, *(msgspec.structs.replace(f, name=f.name.removeprefix(METADATA)) for f in extras)),
+            self.ref.id,
+        )
+
+    def _described(self, field: Field) -> Field:
+        column, declared = self._columns[field.name], self._recipe.FEATURES.get(field.name)
+        names = tuple(map(str, column.names)) if column.names is not None and len(column.names) == field.size else None
+        field = msgspec.structs.replace(field, source_name=column.source_name, names=names)
+        if declared is None:
+            return field
+        expected = tuple(declared.shape)
+        fits = len(expected) == len(field.shape) and all(
+            e in (None, f) for e, f in zip(expected, field.shape, strict=False)
+        )
+        if not (fits or field.name in self._recipe.VARYING or (field.is_image and self._recipe.options.resize)):
+            raise Error(
+                f"{field.name!r} is {field.describe()} but {self._recipe.name} declares the shape {list(expected)}. "
+                "Check the source, or build it under a name of its own: `robo-datasets build PATH --name NAME`."
+            )
+        dtype = np.dtype(declared.np_dtype)
+        if field.is_numeric and dtype.kind in "biuf":
+            field = msgspec.structs.replace(field, dtype="float32" if dtype.kind == "f" else dtype.name)
+        return msgspec.structs.replace(field, doc=declared.doc.desc or "")
+
+    def conform(self, spec: Spec) -> None:
+        """Checks the episode against the dataset's fields, and makes its columns give the dataset's types."""
+        expected = {field.name: field for field in spec.fields}
+        expected |= {METADATA + field.name: field for field in spec.metadata[len(IDENTITY) :]}
+        for name, tensor in self.tensors.items():
+            if (origin := _origin_name(name)) in expected and origin not in self.scalars:
+                self.scalars[origin] = Tensor(origin, [tensor.count_from_start()], self.remarks)
+        for name, text in self._constant_text.items():
+            steps = self.length or limits.EPISODE_STEPS
+            self.tensors[name] = Tensor(name, np.broadcast_to(np.array(text, object), (steps,)), self.remarks)
+        columns = {**self._step_columns(), **self.scalars}
+        for name in sorted((expected.keys() ^ columns.keys()) - {flag.name for flag in FLAGS}):
+            raise Error(
+                f"it {'lacks' if name in expected else 'has'} {name!r}, unlike episode {spec.taken_from!r}. "
+                "Choose the fields that all episodes have with --fields."
+            )
+        for name, column in columns.items():
+            found, wanted = column.field, expected[name]
+            same_type = found.dtype == wanted.dtype or (found.is_numeric and wanted.is_numeric)
+            if not same_type or (found.shape, found.is_image) != (wanted.shape, wanted.is_image):
+                remedy = "Give all one size with --resize" if found.is_image else "Leave it out with --fields"
+                raise Error(
+                    f"{name!r} is {found.describe()} here but {wanted.describe()} in episode {spec.taken_from!r}. "
+                    f"{remedy}, or build the two kinds apart."
+                )
+            column.field = msgspec.structs.replace(wanted, name=name)
+
+    def values(self, name: str, start: int, stop: int, *, is_end: bool) -> np.ndarray:
+        """Returns steps of a field that is no camera. `is_end` says that `stop` is the episode's length."""
+        if name in self.tensors:
+            return self.tensors[name].take(start, stop)
+        steps = np.arange(start, stop)
+        flag: np.ndarray = steps == 0 if name == "is_first" else (steps == stop - 1) & is_end
+        return flag
+
+    def metadata(self, index: int, first_step: int) -> dict[str, Any]:
+        scalars = {name.removeprefix(METADATA): column.take(0, 1).tolist()[0] for name, column in self.scalars.items()}
+        return {"episode_id": self.ref.id, "episode_index": index, "first_step": first_step, **scalars}
+
+    def together(self, streams: Sequence[Iterator[Any]]) -> Iterator[tuple[Any, ...]]:
+        """Zips a stream of each camera, and fails unless each has one frame for every step."""
+        step = 0
+        while True:
+            frames = tuple(next(stream, None) for stream in streams)
+            ended = [frame is None for frame in frames]
+            if all(ended) and self.length in (None, step):
+                return
+            if any(ended) or step == self.length:
+                counts = {name: camera.count() for name, camera in self.cameras.items()}
+                steps = max(counts.values()) if self.length is None else self.length
+                name = next(name for name, count in counts.items() if count != steps)
+                raise Error(
+                    f"{name!r} has {counts[name]} frames but the episode has {steps} steps. "
+                    "Export the episode again, or leave the camera out with --fields."
+                )
+            step += 1
+            limits.check("steps", step, limits.EPISODE_STEPS)
+            yield frames
+
+
+def unequal(name: str, length: int, reference: str, steps: int) -> Error:
+    return Error(
+        f"{name!r} has {length} steps but {reference!r} has {steps}. "
+        f"Export the episode again, or leave {name!r} out with --fields."
+    )
+
+
+def _origin_name(clock: str) -> str:
+    return f"{METADATA}{clock.replace('/', '_')}_origin_ns"
+
+
+def _flattened(columns: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in columns.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _with_kind(column: Column, declared: Any) -> Column:
+    """Decides an "auto" column's kind, from its declared feature or else from its first value."""
+    if column.kind != "auto":
+        return column
+    values = column.values
+    if isinstance(getattr(values, "dtype", None), np.dtype) and values.dtype.kind not in "OS":
+        dtype, shape = values.dtype, values.shape[1:]
+    elif isinstance(values, Iterable) and not (hasattr(values, "shape") and not len(values.shape)):
+        everything, first = peek(values)
+        values = values if isinstance(values, Sequence | np.ndarray) else everything
+        if isinstance(first, bytes) and images.format_of(first):
+            return dataclasses.replace(column, values=values, kind="encoded")
+        dtype, shape = (
+            (np.asarray(first).dtype, np.shape(first))
+            if hasattr(first, "__array_interface__")
+            else (np.dtype(object), ())
+        )
+    else:
+        dtype, shape = np.dtype(object), ()
+    if declared is not None:
+        is_camera = isinstance(declared, tfds.features.Image)
+    else:
+        looks_like_frame = (len(shape) == 3 and shape[2] in (1, 3, 4)) or (len(shape) == 2 and min(shape) >= 16)
+        is_camera = looks_like_frame and dtype.kind == "u" and dtype.itemsize <= 2
+    return dataclasses.replace(column, values=values, kind="frames" if is_camera else "tensor")

@@ -1,0 +1,102 @@
+"""Where a build keeps its unpublished work, so that the next run can go on from it."""
+
+import dataclasses
+import uuid
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+from upath import UPath
+
+from robo_datasets import files
+from robo_datasets.errors import Error
+from robo_datasets.store import manifest
+from robo_datasets.store.manifest import Note, Shard, Skipped
+
+WORK_FOLDER = ".robo_datasets"
+
+
+class Receipt(msgspec.Struct, frozen=True, kw_only=True):
+    """Proof that a shard is whole. It is written after the files that it names."""
+
+    shard: Shard
+    index_file: str
+    notes: tuple[Note, ...] = ()
+    skipped: tuple[Skipped, ...] = ()
+    non_finite: dict[str, int] = {}
+    lossy_cameras: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The dataset that a build makes."""
+
+    data_dir: UPath
+    name: str
+    config: str | None
+    version: str
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.name}/{self.config}" if self.config else self.name
+
+    @property
+    def folder(self) -> UPath:
+        return self.data_dir / self.full_name / self.version
+
+    @property
+    def workspace(self) -> "Workspace":
+        # Outside the dataset's folder, which TFDS deletes on --overwrite and takes for a dataset otherwise.
+        return Workspace(str(self.data_dir / WORK_FOLDER / f"{self.full_name.replace('/', '--')}--{self.version}"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Workspace:
+    location: str
+
+    @property
+    def folder(self) -> UPath:
+        return files.path(self.location)
+
+    def new_attempt(self, key: str) -> tuple[UPath, UPath]:
+        """Names a shard file and an index file that no other attempt uses."""
+        stem = f"{key}.{uuid.uuid4().hex[:12]}"
+        return self.folder / f"{stem}.shard", self.folder / f"{stem}.index"
+
+    def has_receipt(self, key: str) -> bool:
+        return (self.folder / f"{key}.receipt").is_file()
+
+    def write_receipt(self, key: str, receipt: Receipt) -> None:
+        files.write(self.folder / f"{key}.receipt", manifest.to_json(receipt), durable=False)
+
+    def receipts(self, keys: Collection[str]) -> dict[str, Receipt]:
+        """Returns the receipts among `keys` whose files are there, at their full size."""
+        folder = self.folder
+        sizes = files.sizes(folder)
+
+        def read(key: str) -> Receipt | None:
+            file = folder / f"{key}.receipt"
+            try:
+                receipt = manifest.from_json(files.parse_json(file.read_bytes(), where=key), Receipt, where=file)
+            except Error:  # Cut short by a power failure. The shard is written again.
+                return None
+            found = (sizes.get(receipt.shard.file), sizes.get(receipt.index_file))
+            return receipt if found == (receipt.shard.bytes, receipt.shard.index_bytes) else None
+
+        present = [key for key in keys if f"{key}.receipt" in sizes]
+        with ThreadPoolExecutor(1 if files.is_local(folder) else 32) as pool:
+            return {key: receipt for key, receipt in zip(present, pool.map(read, present), strict=True) if receipt}
+
+    def keep_only(self, receipts: dict[str, Receipt], *, planned: Collection[str]) -> None:
+        """Frees the room of half-written and spoiled attempts.
+
+        Finished shards of another plan stay until a build succeeds, so a mistyped option does not cost days of work.
+        """
+        folder = self.folder
+        files.make_folder(folder)
+        names = files.sizes(folder)
+        others = {key for name in names if name.endswith(".receipt") and (key := name.split(".")[0]) not in planned}
+        kept = {name for key, r in receipts.items() for name in (f"{key}.receipt", r.shard.file, r.index_file)}
+        for name in names:
+            if name not in kept and name.split(".")[0] not in others:
+                files.remove(folder / name)

@@ -1,0 +1,74 @@
+"""Puts a manifest into words, for the end of a build and for `info`."""
+
+from collections.abc import Iterable, Sequence
+
+from upath import UPath
+
+from robo_datasets.errors import counted, listed
+from robo_datasets.progress import size_text
+from robo_datasets.store.fields import Field
+from robo_datasets.store.manifest import Manifest, Note, NoteKind, Shard, Skipped
+
+_HEADINGS: dict[NoteKind, str] = {
+    "conversion": "Conversions",
+    "lossy": "Lossy steps",
+    "left out": "Left out",
+    "warning": "Warnings",
+}
+_SKIPPED_SHOWN = 20
+
+
+def of_build(manifest: Manifest, folder: UPath) -> str:
+    return "\n".join([f"Built {manifest.full_name} in {folder}", *body_lines(manifest), *load_lines(manifest, folder)])
+
+
+def body_lines(manifest: Manifest) -> list[str]:
+    lines = [f"  {name:<10} {_totals(shards)}" for name, shards in manifest.splits.items()]
+    if len(lines) > 1:
+        lines.append(f"  {'total':<10} {_totals(manifest.shards)}")
+    counts = [Note("warning", f"{n:,} NaN or infinite values in all", name) for name, n in manifest.non_finite.items()]
+    episodes = sum(shard.episodes for shard in manifest.shards)
+    return [*lines, *field_lines(manifest.fields), *note_lines([*manifest.notes, *counts], manifest.skipped, episodes)]
+
+
+def _totals(shards: Sequence[Shard]) -> str:
+    episodes, steps = sum(shard.episodes for shard in shards), sum(shard.steps for shard in shards)
+    size = size_text(sum(shard.bytes for shard in shards))
+    return f"{counted(episodes, 'episode')}, {counted(steps, 'step')}, {size} in {counted(len(shards), 'shard')}"
+
+
+def field_lines(fields: Sequence[Field]) -> list[str]:
+    width = max((len(field.name) for field in fields), default=0)
+    return ["Fields", *(f"  {field.name:<{width}}  {field.describe()}" for field in fields)]
+
+
+def note_lines(notes: Iterable[Note], skipped: Sequence[Skipped], episodes: int) -> list[str]:
+    """Lists the notes by kind. One that concerns only some of the `episodes`, or a warning, names them."""
+    lines = []
+    grouped: dict[NoteKind, dict[str, list[str]]] = {kind: {} for kind in _HEADINGS}
+    for note in notes:
+        text = note.text
+        if note.count and (note.count < episodes or note.kind == "warning"):
+            text += f" ({counted(note.count, 'episode')}: {listed(note.episodes, total=note.count)})"
+        grouped[note.kind].setdefault(text, []).append(note.field)
+    for kind, texts in grouped.items():
+        lines += [_HEADINGS[kind]] if texts else []
+        lines += [f"  {', '.join(fields)}: {text}" if any(fields) else f"  {text}" for text, fields in texts.items()]
+    if skipped:
+        lines.append(f"Skipped {counted(len(skipped), 'episode')}")
+        for skip in skipped[:_SKIPPED_SHOWN]:
+            lines.append(
+                f"  {skip.reason}" if repr(skip.episode_id) in skip.reason else f"  {skip.episode_id}: {skip.reason}"
+            )
+        if len(skipped) > _SKIPPED_SHOWN:
+            lines.append(f"  and {len(skipped) - _SKIPPED_SHOWN:,} more, which `info --json` lists")
+    return lines
+
+
+def load_lines(manifest: Manifest, folder: UPath) -> list[str]:
+    """Gives the line of Python that loads the dataset."""
+    split = next(iter(manifest.splits))
+    data_dir = str(folder).removesuffix(f"/{manifest.full_name}/{manifest.version}")
+    if manifest.shard_folder or data_dir == str(folder) or folder.protocol not in ("", "gs"):
+        return ["Load it with", f"  rd.episodes({str(folder)!r}, split={split!r})"]
+    return ["Load it with", f"  tfds.load({manifest.full_name!r}, split={split!r}, data_dir={data_dir!r})"]
