@@ -165,11 +165,17 @@ def open_source(location: Location) -> BinaryIO:
     """Opens a source file for seeking and reading, refusing a Git LFS pointer by name."""
     file = path(location)
     stream = cast(BinaryIO, file.open("rb"))
-    if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-        stream.close()
-        raise Error(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository to get it.")
-    stream.seek(0)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(stream)
+        refuse_lfs_pointer(stream.read(len(_LFS_POINTER)), str(file))
+        stream.seek(0)
+        on_failure.pop_all()
     return stream
+
+
+def refuse_lfs_pointer(head: bytes, file: str) -> None:
+    if head.startswith(_LFS_POINTER):
+        raise Error(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository to get it.")
 
 
 def read_json(file: UPath) -> Any:

@@ -1,13 +1,12 @@
 """`rd.build`: works out what to build and under which name."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow_datasets as tfds
 
-from robo_datasets import files, registry
-from robo_datasets.building import engine
+from robo_datasets import files
+from robo_datasets.building import catalogue, engine
 from robo_datasets.building.builder import Builder
 from robo_datasets.building.formats import Recording
 from robo_datasets.building.options import BuildOptions, Execution
@@ -88,7 +87,7 @@ def make_request(
     elif isinstance(dataset, type):
         recipe = dataset(data_dir=nowhere)
     else:
-        recipe = registered(dataset, nowhere) if isinstance(dataset, str) else None
+        recipe = catalogue.registered(dataset, nowhere) if isinstance(dataset, str) else None
         is_path = "://" in str(dataset) or files.path(dataset).exists()
         if recipe and is_path and name and source is None:
             raise SetupError(
@@ -103,7 +102,7 @@ def make_request(
     if name is None or (name == recipe.name and not isinstance(recipe, Recording)):
         target = Target(root, recipe.name, recipe.builder_config_name, version)
     else:
-        _check_name(name, version)
+        catalogue.check_new_name(name, version)
         target = Target(root, name, None, version)
     return engine.Request(
         recipe=recipe,
@@ -116,56 +115,16 @@ def make_request(
     )
 
 
-def builder_classes() -> dict[str, type[Builder]]:
-    """Returns our datasets, and those that the program has defined or imported."""
-    return {name: cls for name, cls in sorted(registry.imported_classes().items()) if issubclass(cls, Builder)}
-
-
-def registered(text: str, data_dir: files.Location | None) -> Builder | None:
-    """Returns the builder that "name[/config][:version]" names, or None if no such dataset is registered."""
-    name, config, version = locate.split_name(text) or ("", None, None)
-    cls = registry.own_or_imported(name)
-    if cls is None or not issubclass(cls, Builder):
-        return None
-    configs = list(cls.builder_configs)
-    if config not in configs and (config or (configs and not cls.DEFAULT_BUILDER_CONFIG_NAME)):
-        if files.path(text).exists():
-            return None
-        if config:
-            raise unknown("config", config, configs, where=name)
-        raise SetupError(f"{name} has several configs. Choose one: {', '.join(f'{name}/{c}' for c in configs)}.")
-    builder: Builder = cls(data_dir=data_dir, config=config)
-    if version not in (None, str(builder.version)):
-        raise SetupError(f"This release builds {name} at version {builder.version}, not {version}.")
-    return builder
-
-
 def _check_recording(path: files.Location, *, is_path: bool, name: str | None, source: files.Location | None) -> None:
     if not is_path:
         if isinstance(path, str) and locate.split_name(path):
-            error = unknown("dataset or path", path, builder_classes())
+            error = unknown("dataset or path", path, catalogue.full_names())
             raise SetupError(f"{error} For a builder of your own, add --imports MODULE.")
         raise SetupError(f"The source {files.path(path)} does not exist. Check the path.")
     if source is not None:
         raise SetupError(f"Both {path} and --source give a recording. Use --source only with a registered dataset.")
     if name is None:
         raise SetupError(f"The dataset from {path} needs a name. Add --name NAME.")
-
-
-def _check_name(name: str, version: str) -> None:
-    if not re.fullmatch(r"[a-z][a-z0-9_]{0,99}", name) or name == "downloads":
-        raise SetupError(
-            f"{name!r} cannot name a dataset. Start with a letter, and use lower-case letters, digits and _ only."
-        )
-    if registry.belongs_to_tfds(name):
-        raise SetupError(
-            f"TFDS has a dataset named {name!r}, which tfds.load would open in place of yours. "
-            f"Choose another name, such as my_{name}."
-        )
-    # One of our builders opens whatever is stored under its name, provided that it looks in the same folder.
-    owner = registry.own_or_imported(name)
-    if owner and not (issubclass(owner, Builder) and not owner.BUILDER_CONFIGS and str(owner.VERSION) == version):
-        raise SetupError(f"{name!r} is a registered dataset, which tfds.load would open instead. Choose another name.")
 
 
 def _downloads_folder(root: files.Location) -> str:

@@ -1,0 +1,172 @@
+"""Diffusion Policy's replay buffer: time-major zarr arrays under `data/`, cut by `meta/episode_ends`."""
+
+import contextlib
+import functools
+import hashlib
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from upath import UPath
+
+from robo_datasets import files, limits
+from robo_datasets.errors import Error, SetupError, listed
+from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
+from robo_datasets.sources.reader import Reader
+from robo_datasets.sources.zarr_array import METADATA_FILES, ZarrArray
+from robo_datasets.sources.zarr_tree import Tree
+from robo_datasets.sources.zips import open_zip
+
+_ENDS = "meta/episode_ends"
+_SEARCH_DEPTH = 3
+_SEARCH_WIDTH = 64  # A folder with more subfolders than this is some other kind of recording.
+_BESIDE_OBSERVATION = re.compile(r"(action|reward|done|timestamp|stage|language_instruction)(/.+)?")
+_RENAMED = {"actions": "action", "rewards": "reward"}
+_PICTURE_NAME = re.compile(r"img|image|rgb|cam|colou?r", re.IGNORECASE)
+
+
+class ReplayBufferReader(Reader):
+    FORMAT = "replay buffer"
+    LOOKS_FOR = "a zarr folder or zip with data/ and meta/episode_ends (Diffusion Policy, UMI)"
+
+    @classmethod
+    def matches(cls, source: UPath) -> bool:
+        if source.name.lower().endswith((".zarr", ".zarr.zip")):
+            return True
+        with contextlib.suppress(Error):
+            return bool(_folders(source, _SEARCH_DEPTH) or _zipped(source))
+        return source.is_file()  # A zip that does not open: reading it says why.
+
+    def list_episodes(self) -> list[EpisodeRef]:
+        tree = self._find_tree()
+        entries = tree.entries()
+        bounds = _read_bounds(tree, entries)
+        self._open_arrays(tree, entries)
+        wanted = [array for field, array in self._arrays.items() if self.options.wants(field)]
+        for array in wanted:
+            array.check()
+            if array.shape[0] != bounds[-1]:
+                raise SetupError(
+                    f"{array} has {array.shape[0]:,} steps but {_ENDS} ends its last episode, {len(bounds) - 2}, at "
+                    f"{bounds[-1]:,}. Export the recording again, or leave the array out with --fields."
+                )
+        if self.options.allow_missing_chunks:
+            self.notes.append("any missing chunk is read as its array's fill value (--allow-missing-chunks)")
+        if (tree.path.parent / "videos").is_dir():
+            self.notes.append("the videos folder beside the replay buffer is left out; only its arrays are read")
+
+        surveys = [array.survey(entries, bounds) for array in wanted]
+        episodes = []
+        for number, (start, stop) in enumerate(zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True)):
+            findings = [next(survey) for survey in surveys]
+            empty = f"{tree}/{_ENDS} gives it no steps. Remove it from the source." if start == stop else None
+            episodes.append(
+                EpisodeRef(
+                    id=f"episode_{number}",
+                    location=(str(tree), start, stop),
+                    steps=stop - start,
+                    fingerprint=hashlib.sha256(repr([mark for mark, _ in findings]).encode()).hexdigest()[:32],
+                    error=empty or next((error for _, error in findings if error), None),
+                )
+            )
+        return episodes
+
+    def read_episode(self, episode: EpisodeRef) -> Episode:
+        _, start, stop = episode.location
+        columns = {field: _column(array, int(start), int(stop)) for field, array in self._arrays.items()}
+        return {**columns, **self._left_out}
+
+    def _find_tree(self) -> Tree:
+        trees = _folders(self.source, _SEARCH_DEPTH) or _zipped(self.source)
+        if not trees:
+            raise SetupError(f"{self.source} holds no replay buffer. Give {self.LOOKS_FOR}.")
+        if len(trees) > 1:
+            raise SetupError(f"{self.source} holds several replay buffers: {listed(trees)}. Give one of them.")
+        return trees[0]
+
+    def _open_arrays(self, tree: Tree, entries: dict[str, str]) -> None:
+        self._arrays: dict[str, ZarrArray] = {}
+        self._left_out: dict[str, LeftOut] = {}
+        described = sorted(key for key in entries if key.rpartition("/")[2] in METADATA_FILES and "/" in key)
+        limits.check(f"arrays in {tree}", len(described), limits.FIELDS)
+        for metadata_key in described:
+            array = ZarrArray.open(tree, metadata_key, allow_missing=self.options.allow_missing_chunks)
+            if array is None or array.key == _ENDS:
+                continue
+            if not (array.key.startswith("data/") and array.shape):
+                self._left_out[array.key] = LeftOut("not a column of steps under data/")
+                continue
+            name = array.key.removeprefix("data/")
+            name = _RENAMED.get(name, name)
+            field = (
+                name if _BESIDE_OBSERVATION.fullmatch(name) else "observation/" + re.sub("^obs(ervation)?s?/", "", name)
+            )
+            if self._arrays.setdefault(field, array) is not array:
+                raise SetupError(f"{array} and {self._arrays[field]} would both be {field!r}. Remove one.")
+        # Dot files are easily lost in copying, and with its .zarray an array would vanish unnoticed.
+        known = {key.rpartition("/")[0] for key in described}
+        for key in entries:
+            chunk = re.fullmatch(r"(data/.+?)/(c[./])?\d+([./]\d+)*", key)
+            if chunk and not any(key[:end] in known for end in range(len(chunk[1]), len(key)) if key[end] == "/"):
+                raise SetupError(f"{tree}/{chunk[1]} has chunks but no .zarray. Copy it again, hidden files included.")
+
+
+def _column(array: ZarrArray, start: int, stop: int) -> Column:
+    shape = array.shape[1:]
+    is_picture = len(shape) == 3 and (array.dtype == np.uint8 or bool(_PICTURE_NAME.search(array.key)))
+    channels_first = is_picture and shape[0] == 3 and shape[2] > 4
+    is_depth = array.dtype == np.uint16 and (shape[2:] == (1,) or (len(shape) == 2 and min(shape) >= 16))
+    is_colour = is_picture and (shape[2] == 3 or (array.dtype == np.uint8 and shape[2] in (1, 4)))
+    if not (channels_first or is_colour or is_depth):
+        return Column(functools.partial(array.read, start, stop), source_name=array.key)
+
+    def frames() -> Iterator[np.ndarray]:
+        limits.check_frame(str(array), shape[1:] if channels_first else shape)
+        for row in array.rows(start, stop):
+            yield row.transpose(1, 2, 0) if channels_first else row
+
+    conversions = ["channels moved last"] if channels_first else []
+    return Column(frames, kind="frames", source_name=array.key, conversions=conversions)
+
+
+def _read_bounds(tree: Tree, entries: dict[str, str]) -> np.ndarray:
+    """Returns where each episode starts, and where the last one ends."""
+    keys = [key for name in METADATA_FILES if (key := f"{_ENDS}/{name}") in entries]
+    array = ZarrArray.open(tree, keys[0]) if keys else None
+    if array is None or len(array.shape) != 1 or array.dtype.kind not in "iu":
+        raise SetupError(f"{tree}/{_ENDS} is not a zarr array of integers. Copy it again, hidden files included.")
+    array.check()
+    limits.check(f"episodes in {tree}", array.shape[0], limits.EPISODES)
+    if not array.shape[0]:
+        raise SetupError(f"{tree} holds no episodes. Record some first.")
+    bounds = np.concatenate([[0], array.read(0, array.shape[0]).astype(np.int64)])
+    lengths = np.diff(bounds)
+    if lengths.min() < 0:
+        raise SetupError(f"{array} falls at episode {lengths.argmin()}, but must rise. Export the recording again.")
+    limits.check(f"steps in episode {lengths.argmax()} of {tree}", int(lengths.max()), limits.EPISODE_STEPS)
+    return bounds
+
+
+def _folders(folder: UPath, depth: int) -> list[Tree]:
+    if (folder / _ENDS).is_dir():
+        return [Tree(folder)]
+    if not depth or not folder.is_dir():
+        return []
+    children = [child for child in sorted(folder.iterdir()) if not files.is_clutter(child.name) and child.is_dir()]
+    trees = [tree for child in children if len(children) <= _SEARCH_WIDTH for tree in _folders(child, depth - 1)]
+    for tree in trees:
+        files.check_link(folder, tree.path)
+    return trees
+
+
+def _zipped(source: UPath) -> list[Tree]:
+    trees = []
+    for file in [source] if source.is_file() else sorted(source.iterdir()):
+        is_zip = file.name.lower().endswith(".zip") and not files.is_clutter(file.name) and file.is_file()
+        if is_zip:
+            files.check_link(source, file)
+            with open_zip(file) as archive:
+                names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+            prefixes = {match[1] for name in names if (match := re.match(rf"((?:.*/)?){_ENDS}/", name))}
+            trees += [Tree(file, prefix) for prefix in sorted(prefixes)]
+    return trees

@@ -1,0 +1,113 @@
+"""World Models rollouts: one npz file an episode, as hardmaru, zacwellmer or ctallec write them."""
+
+import functools
+import itertools
+import unicodedata
+from collections.abc import Iterator
+
+import numpy as np
+from upath import UPath
+
+from robo_datasets import files, limits
+from robo_datasets.errors import Error, SetupError, listed
+from robo_datasets.sources import npz
+from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
+from robo_datasets.sources.reader import Reader
+
+_FIELDS = {
+    "action": "action",
+    "actions": "action",
+    "reward": "reward",
+    "rewards": "reward",
+    "done": "is_terminal",
+    "terminals": "is_terminal",
+    "N": "track_tiles",
+}
+_SHIFTED = "moved one step earlier: this writer saves each frame after its action"
+
+
+class RolloutReader(Reader):
+    FORMAT = "rollouts"
+    LOOKS_FOR = ".npz files of one episode each, with obs and action, or observations and actions (World Models)"
+
+    @classmethod
+    def matches(cls, source: UPath) -> bool:
+        return bool(files.find(source, ".npz"))
+
+    def list_episodes(self) -> list[EpisodeRef]:
+        episodes = []
+        for name, location, fingerprint in files.find(self.source, ".npz"):
+            if name.lower().rpartition("/")[2] == "series.npz":
+                self.notes.append(f"{name} is left out: it holds latents, not frames")
+            else:
+                # One spelling of accents, so that a copy from macOS gives the same ids and so the same splits.
+                episodes.append(EpisodeRef(unicodedata.normalize("NFC", name[:-4]), location, fingerprint=fingerprint))
+        if not episodes:
+            raise SetupError(
+                f"{self.source} holds no rollouts{''.join(f' ({n})' for n in self.notes)}. Give {self.LOOKS_FOR}."
+            )
+        return episodes
+
+    def read_episode(self, episode: EpisodeRef) -> Episode:
+        arrays = npz.arrays(episode.file)
+        is_shifted = "observations" in arrays
+        frames_key, action_key = ("observations", "actions") if is_shifted else ("obs", "action")
+        if not {frames_key, action_key} <= arrays.keys():
+            raise Error(
+                f"{episode.file} is no rollout: it holds {listed(list(arrays)) or 'nothing'}. Give {self.LOOKS_FOR}."
+            )
+        frames = arrays.pop(frames_key)
+        if frames.shape[:1] in ((0,), (int(is_shifted),)):
+            raise Error(f"{episode.file} has no steps. Remove it from the source.")
+        if len(frames.shape) != 4:
+            raise Error(f"{frames_key!r} in {episode.file} is {list(frames.shape)}, not frames. Save [T, H, W, 3].")
+        length = frames.shape[0]
+        limits.check(f"steps in {episode.file}", length, limits.EPISODE_STEPS)
+        limits.check_frame(episode.file, frames.shape[1:])
+        limits.check(f"channels of {episode.file}", frames.shape[3], 4)
+
+        columns: dict[str, Column | LeftOut] = {
+            "observation/image": Column(
+                _all_but_last(frames.rows()) if is_shifted else frames.rows(),
+                kind="frames",
+                source_name=frames_key,
+                conversions=["the last frame is dropped: no recorded step follows it"] if is_shifted else [],
+            )
+        }
+        for key, array in arrays.items():
+            if key in _FIELDS:
+                if _FIELDS[key] in columns:
+                    raise Error(f"{episode.file} has two arrays that would be {_FIELDS[key]!r}. Remove {key!r}.")
+                read = functools.partial(_read_column, array, frames, is_shifted=is_shifted)
+                conversions = [_SHIFTED] if is_shifted else []
+                if key == action_key and len(array.shape) != 2:
+                    conversions.append("each step reshaped to a vector")
+                if key == "actions" and array.shape[:1] > (length,):
+                    conversions.append("actions drawn but never taken are dropped")
+                columns[_FIELDS[key]] = Column(read, kind="tensor", source_name=key, conversions=conversions)
+            elif array.shape[:1] == (length,) and not is_shifted and key not in _FIELDS.values():
+                columns[key] = Column(array.read)
+            else:
+                columns[f"{key}.npy"] = LeftOut("not known to be aligned with the frames")
+        return columns
+
+
+def _read_column(array: npz.NpzArray, frames: npz.NpzArray, *, is_shifted: bool) -> np.ndarray:
+    field, length, found = _FIELDS[array.name], frames.shape[0], (*array.shape, 0)[0]
+    has_surplus = is_shifted and field == "action"  # That writer draws a whole episode's actions in advance.
+    if found < length or (found > length and not has_surplus):
+        raise Error(
+            f"{array.name!r} in {array.file} has {found} steps but {frames.name!r} has {length}. "
+            "Record the episode again, or leave the field out with --fields."
+        )
+    values = array.read()[int(is_shifted) : length]
+    values = values.reshape(len(values), -1)
+    if field == "action":
+        return values
+    if values.shape[1] != 1 or (field == "is_terminal" and not np.isin(values, (0, 1)).all()):
+        raise Error(f"{array.name!r} in {array.file} is not one {field} a step. Leave it out with --fields.")
+    return values[:, 0].astype(bool) if field == "is_terminal" else values[:, 0]
+
+
+def _all_but_last(rows: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    return (row for row, _ in itertools.pairwise(rows))
