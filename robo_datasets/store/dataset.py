@@ -1,7 +1,7 @@
 """Random access to a built dataset's steps, through its index."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,14 @@ from upath import UPath
 from robo_datasets import files
 from robo_datasets.errors import Error, SetupError, unknown
 from robo_datasets.selection import EpisodeChoice, EpisodeRanges
-from robo_datasets.store import blocks, index, locate, manifest, ranges, records
+from robo_datasets.store import blocks, frames, index, locate, manifest, ranges, records
 from robo_datasets.store.fields import Field
 from robo_datasets.store.wire import Malformed
 
 Request = tuple[int, str, int, int]  # An episode's position, a field, and a start and stop step inside the episode.
+Run = tuple[bytes, int, int]  # Consecutive blocks of one record, and the slice of their steps that was asked for.
+
+_HELD_INDEX_BYTES = 8 << 20  # A bucket's index this small is fetched whole, which halves the requests of every read.
 
 
 def read_manifest(folder: UPath) -> manifest.Manifest:
@@ -31,6 +34,21 @@ def read_manifest(folder: UPath) -> manifest.Manifest:
     return found
 
 
+def encoded_frames(runs: Iterable[Run]) -> list[bytes]:
+    return [frame for data, _, _ in runs for frame in blocks.byte_strings(data)]
+
+
+def decode_runs(field: Field, runs: Sequence[Run]) -> np.ndarray:
+    """Returns the steps of the runs, one after another."""
+    if field.is_image:
+        encoded = encoded_frames(runs)
+        decoded = np.empty((len(encoded), *field.shape), field.dtype)
+        frames.decode_into(field, encoded, decoded, np.arange(len(encoded)))
+        return decoded
+    parts = [blocks.decode(field, data)[start:stop] for data, start, stop in runs] or [blocks.decode(field, b"")]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 class Dataset:
     """A built dataset. Episodes are addressed by position: 0 to len - 1 over all splits, in source order.
 
@@ -44,6 +62,10 @@ class Dataset:
         self.fields = {field.name: field for field in self.manifest.fields}
         self._shards = self.manifest.shards
         self._check_sizes()
+        self._held_index: dict[str, bytes] = {}
+        if not files.is_local(self.folder) and sum(shard.index_bytes for shard in self._shards) <= _HELD_INDEX_BYTES:
+            whole = [(shard.index_file, 0, shard.index_bytes) for shard in self._shards]
+            self._held_index = {name: data for (name, _, _), data in zip(whole, self._read_index(whole), strict=True)}
         tables = self._read_tables()
         self._records = np.concatenate([np.empty(0, index.RECORD_ROW), *tables])
         counts = [len(table) for table in tables]
@@ -109,28 +131,23 @@ class Dataset:
     def read_encoded(self, episode: int, field: str, start: int = 0, stop: int | None = None) -> list[bytes]:
         """Returns a camera's frames as the PNG or JPEG files that are stored."""
         request = (episode, field, start, int(self.lengths[episode]) if stop is None else stop)
-        return [frame for data, _, _ in self.fetch([request])[0] for frame in blocks.byte_strings(data)]
+        return encoded_frames(self.fetch([request])[0])
 
     def read_many(self, requests: Sequence[Request]) -> list[np.ndarray]:
         """As `read`, with the file access of all the requests done together."""
         results = []
         for (episode, name, _, _), runs in zip(requests, self.fetch(requests), strict=True):
-            field = self.fields[name]
             try:
-                parts = [blocks.decode(field, data)[start:stop] for data, start, stop in runs]
+                results.append(decode_runs(self.fields[name], runs))
             except Malformed as error:
                 raise Error(
                     f"{self.folder}, episode {self.episode_indices[episode]}, {name!r}: {error}. "
                     "Leave that episode or field out."
                 ) from error
-            results.append(parts[0] if len(parts) == 1 else np.concatenate([blocks.decode(field, b""), *parts]))
         return results
 
-    def fetch(self, requests: Sequence[Request]) -> list[list[tuple[bytes, int, int]]]:
-        """Returns, for each request, a run of checked blocks from each record that it touches.
-
-        A run is its bytes, and the slice of its decoded steps that was asked for.
-        """
+    def fetch(self, requests: Sequence[Request]) -> list[list[Run]]:
+        """Returns, for each request, a run of checked blocks from each record that it touches."""
         runs, row_ranges = [], []
         for number, (episode, name, start, stop) in enumerate(requests):
             if not 0 <= start <= stop <= self.lengths[episode]:
@@ -149,7 +166,7 @@ class Dataset:
                     runs.append((number, shard, offset, record_size, crc, low - first * size, high - first * size))
 
         tables, data_ranges = [], []
-        for run, (_, start, stop), data in zip(runs, row_ranges, self._read(self.folder, row_ranges), strict=True):
+        for run, (_, start, stop), data in zip(runs, row_ranges, self._read_index(row_ranges), strict=True):
             number, shard, offset, record_size = run[:4]
             rows = np.frombuffer(data, index.BLOCK_ROW).tolist() if len(data) == stop - start else []
             if not rows or not rows[0][0] <= rows[-1][0] + rows[-1][1] <= record_size:
@@ -157,7 +174,7 @@ class Dataset:
             tables.append(rows)
             data_ranges.append((shard.file, offset + rows[0][0], offset + rows[-1][0] + rows[-1][1]))
 
-        results: list[list[tuple[bytes, int, int]]] = [[] for _ in requests]
+        results: list[list[Run]] = [[] for _ in requests]
         for run, rows, data in zip(runs, tables, self._read(self.shard_folder, data_ranges), strict=True):
             number, shard, _, _, crc, low, high = run
             position = 0
@@ -188,7 +205,7 @@ class Dataset:
         def load(number: int) -> list[dict[str, Any]]:
             shard = self._shards[number]
             start = index.table_bytes(shard)
-            [data] = self._read(self.folder, [(shard.index_file, start, start + shard.metadata_bytes)])
+            [data] = self._read_index([(shard.index_file, start, start + shard.metadata_bytes)])
             try:
                 return index.parse_metadata(data, shard)
             except Malformed as error:
@@ -222,12 +239,17 @@ class Dataset:
     def _read_tables(self) -> list[np.ndarray]:
         wanted = [(shard.index_file, 0, index.table_bytes(shard)) for shard in self._shards]
         tables = []
-        for shard, data in zip(self._shards, self._read(self.folder, wanted), strict=True):
+        for shard, data in zip(self._shards, self._read_index(wanted), strict=True):
             try:
                 tables.append(index.parse_table(data, shard, self.manifest.fields))
             except Malformed as error:
                 raise self._damaged(self.folder / shard.index_file, str(error)) from error
         return tables
+
+    def _read_index(self, wanted: Sequence[ranges.Range]) -> list[bytes]:
+        if self._held_index:
+            return [self._held_index[name][start:stop] for name, start, stop in wanted]
+        return self._read(self.folder, wanted)
 
     def _read(self, folder: UPath, wanted: Sequence[ranges.Range]) -> list[bytes]:
         try:

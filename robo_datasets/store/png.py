@@ -10,7 +10,7 @@ import imagecodecs
 import numpy as np
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
+COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
 _UP = 2
 
 
@@ -19,6 +19,18 @@ def _chunk(kind: bytes, content: bytes) -> bytes:
 
 
 _END = _chunk(b"IEND", b"")
+
+
+def head(height: int, width: int, channels: int) -> bytes:
+    """Returns all that precedes the pixel data's chunk."""
+    return SIGNATURE + _chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, COLOUR_TYPES[channels], 0, 0, 0))
+
+
+def only_stream(data: bytes, expected_head: bytes) -> bytes | None:
+    """Returns the zlib stream of a PNG that is this head, one sound chunk of pixel data and the end; else None."""
+    start = len(expected_head)
+    stream = data[start + 8 : -4 - len(_END)]
+    return stream if data == expected_head + _chunk(b"IDAT", stream) + _END else None
 
 
 def encode(frame: np.ndarray, *, filtered: bool) -> bytes:
@@ -34,8 +46,7 @@ def encode(frame: np.ndarray, *, filtered: bool) -> bytes:
     else:
         rows[:, 1:] = pixels
         data = imagecodecs.zlibng_encode(rows.data, level=2)
-    header = struct.pack(">IIBBBBB", width, height, 8, _COLOUR_TYPES[channels], 0, 0, 0)
-    return b"".join([SIGNATURE, _chunk(b"IHDR", header), _chunk(b"IDAT", bytes(data)), _END])
+    return b"".join([head(height, width, channels), _chunk(b"IDAT", bytes(data)), _END])
 
 
 def wants_filter(frame: np.ndarray) -> bool:

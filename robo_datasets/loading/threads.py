@@ -1,0 +1,44 @@
+"""Runs jobs on threads and hands back their results in order."""
+
+import collections
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_NAME = "robo_datasets-loader"
+
+
+def default_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, 8)
+
+
+@contextlib.contextmanager
+def pool(count: int) -> Iterator[Executor | None]:
+    """Yields threads, or None for a count of 0. Leaving drops the jobs that have not begun, and waits for the rest."""
+    executor = ThreadPoolExecutor(count, _NAME) if count else None
+    try:
+        yield executor
+    finally:
+        if executor:
+            # The garbage collector may close an abandoned iterator from one of its own threads, which cannot wait.
+            executor.shutdown(wait=not threading.current_thread().name.startswith(_NAME), cancel_futures=True)
+
+
+def in_order(jobs: Iterator[Callable[[], T]], executor: Executor | None, *, ahead: int) -> Iterator[T]:
+    """Yields each job's result, or raises its error, with up to `ahead` later jobs under way."""
+    if executor is None:
+        yield from (job() for job in jobs)
+        return
+    futures = map(executor.submit, jobs)
+    pending = collections.deque(itertools.islice(futures, ahead))
+    while pending:
+        pending[0].result()
+        pending.extend(itertools.islice(futures, 1))
+        yield pending.popleft().result()

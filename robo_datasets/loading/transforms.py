@@ -1,0 +1,73 @@
+"""Runs a chain of transforms on samples, and stacks what they return."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from robo_datasets.errors import SetupError
+from robo_datasets.loading import order
+
+Sample = dict[str, Any]
+Transform = Callable[[Sample], Mapping[str, Any]]
+RandomTransform = Callable[[Sample, np.random.Generator], Mapping[str, Any]]
+Signature = dict[str, tuple[tuple[int, ...], np.dtype]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """One link of the chain. With a seed, its function also takes a generator."""
+
+    function: Callable[..., Mapping[str, Any]]
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise SetupError(f"A transform must be callable on a sample, and {self.function!r} is not.")
+
+
+def apply(stages: Sequence[Stage], sample: Sample, *, seed: int, epoch: int, window: int) -> Sample:
+    """Transforms one sample. Only the keywords and the random stages' own seeds and order decide their draws."""
+    draws = 0
+    for stage in stages:
+        if stage.seed is None:
+            result = stage.function(sample)
+        else:
+            bits = np.random.PCG64(order.key("transform", seed, epoch, window, draws, stage.seed))
+            result = stage.function(sample, np.random.Generator(bits))
+            draws += 1
+        if not isinstance(result, Mapping):
+            raise SetupError(
+                f"The transform {stage.function!r} returned {type(result).__name__}. Return the sample dict."
+            )
+        sample = result if isinstance(result, dict) else dict(result)
+    return sample
+
+
+def as_arrays(sample: Sample) -> dict[str, np.ndarray]:
+    """Makes each value an array that can be stacked, with text as objects."""
+    arrays = {}
+    for name, value in sample.items():
+        if value is None or isinstance(value, dict):
+            raise SetupError(f"A transform left {name!r} as {type(value).__name__}. Return a flat dict of arrays.")
+        array = np.asarray(value)
+        arrays[name] = np.asarray(value, object) if array.dtype.kind in "SU" else array
+    return arrays
+
+
+def signature(arrays: Mapping[str, np.ndarray]) -> Signature:
+    return {name: (array.shape, array.dtype) for name, array in arrays.items()}
+
+
+def differences(first: Signature, second: Signature) -> dict[str, tuple[str, str]]:
+    """Describes both sides of each entry that the signatures disagree on."""
+
+    def describe(side: Signature, name: str) -> str:
+        if name not in side:
+            return "absent"
+        shape, dtype = side[name]
+        return f"{'text' if dtype.hasobject else dtype} {list(shape)}"
+
+    names = [name for name in first | second if name not in first or name not in second or first[name] != second[name]]
+    return {name: (describe(first, name), describe(second, name)) for name in names}
