@@ -1,0 +1,96 @@
+"""A camera's frames as a column: from a video, or from images inside the parquet file."""
+
+import io
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from robo_datasets import limits
+from robo_datasets.errors import Error
+from robo_datasets.sources.episode import Column
+from robo_datasets.sources.lerobot.info import Feature, convert
+from robo_datasets.sources.lerobot.parquet import Parquet
+from robo_datasets.sources.video import Video
+from robo_datasets.store import images
+
+_DEPTH_BITS = 12
+_Metres = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
+
+
+class _DepthScale(msgspec.Struct):
+    """How LeRobot squeezed metres into 12-bit levels: evenly in depth, or in the logarithm of depth plus `shift`."""
+
+    depth_min: _Metres
+    depth_max: _Metres
+    shift: float
+    use_log: bool
+
+    def millimetres(self) -> np.ndarray | None:
+        """Returns the depth of each level, or None if uint16 cannot hold it."""
+        near, far, levels = self.depth_min, self.depth_max, 1 << _DEPTH_BITS
+        if not near < far <= 65.535 or (self.use_log and not 0 < near + self.shift < 1e6):
+            return None
+        if self.use_log:
+            metres = np.geomspace(near + self.shift, far + self.shift, levels) - self.shift
+        else:
+            metres = np.linspace(near, far, levels)
+        return np.rint(metres * 1000).astype(np.uint16)
+
+
+def video_column(video: Video, positions: range, key: str, feature: Feature) -> Column:
+    details = feature.details
+    if video.bits <= 8 or not (video.is_gray or details.get("is_depth_map")):
+        lossy = [f"{video.bits}-bit colour was reduced to 8 bits"] if video.bits > 8 else []
+        return Column(map(video.rgb, positions), kind="video", source_name=key, lossy=lossy)
+    levels, depths = map(video.levels, positions), None
+    if video.bits == _DEPTH_BITS and all(name in details for name in _DepthScale.__struct_fields__):
+        depths = convert(details, _DepthScale, where=f"the entry of {key!r} in info.json").millimetres()
+    if depths is None:
+        warning = f"holds the depth video's raw {video.bits}-bit levels: info.json gives no scale to millimetres"
+        return Column(levels, kind="frames", source_name=key, warnings=[warning])
+    conversion = "12-bit depth levels became whole millimetres, by the scale in info.json"
+    return Column(map(depths.take, levels), kind="frames", source_name=key, lossy=[conversion])
+
+
+def is_image(kind: pa.DataType) -> bool:
+    """Tells the struct in which the `datasets` library stores an image. It stores audio alike."""
+    return bool(pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0)
+
+
+def image_column(table: Parquet, rows: np.ndarray, key: str) -> Column:
+    """PNG and JPEG files are passed on as they are. Depth comes as TIFF, which TFDS cannot open."""
+    where = f"{key!r} in {table.where}"
+    first = next(_files(table, rows[:1], key))
+    if images.format_of(first):
+        return Column(_files(table, rows, key), kind="encoded", source_name=key)
+    frames = (_decode(file, where) for file in _files(table, rows, key))
+    if _decode(first, where).dtype == np.float32:
+        return Column(map(images.encode_png, frames), kind="encoded", source_name=key, frame_dtype="float32")
+    return Column(frames, kind="frames", source_name=key)
+
+
+def _files(table: Parquet, rows: np.ndarray, key: str) -> Iterator[bytes]:
+    for piece in table.pieces(key, rows):
+        for value in piece:
+            content = value.as_py()
+            content = content.get("bytes") if isinstance(content, dict) else content
+            if not isinstance(content, bytes):
+                raise Error(
+                    f"{table.where}: a row of {key!r} holds no image, at most a path to one. Write the file again "
+                    "with its images embedded, or leave the camera out with --fields."
+                )
+            yield content
+
+
+def _decode(content: bytes, where: str) -> np.ndarray:
+    from PIL import Image
+
+    try:
+        with Image.open(io.BytesIO(content), formats=["TIFF", "WEBP", "BMP"]) as image:
+            limits.check_frame(where, image.size)
+            return np.atleast_3d(np.asarray(image.convert("RGB") if image.mode == "P" else image))
+    except (OSError, Image.DecompressionBombError) as error:
+        raise Error(f"A frame of {where} is not an image ({error}). Leave the camera out with --fields.") from error

@@ -1,0 +1,174 @@
+"""Reads the tables of episodes and tasks."""
+
+import collections
+import io
+from collections.abc import Collection, Iterator, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from robo_datasets import files, limits
+from robo_datasets.errors import Error, counted, listed
+from robo_datasets.sources.lerobot.clips import Claim, Clip, share_out
+from robo_datasets.sources.lerobot.info import Info, convert, read_bytes
+from robo_datasets.sources.lerobot.parquet import Parquet, is_text
+from robo_datasets.sources.lerobot.repository import Repository
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+_Seconds = Annotated[float, msgspec.Meta(gt=-1e12, lt=1e12)]
+_CLIP_COLUMNS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
+
+
+class Parts(NamedTuple):
+    """Where one episode's pieces lie. This is its `EpisodeRef.location`."""
+
+    rows: str
+    next_rows: str | None  # Some v3 writers list a file's first episode under the file before it.
+    tasks: tuple[str, ...]
+    clips: tuple[Clip, ...]  # One for each video that is built.
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.rows, *(clip.path for clip in self.clips)]
+
+
+class Entry(NamedTuple):
+    episode: int
+    length: int | None
+    parts: Parts
+    error: str | None
+
+
+class _Row(msgspec.Struct, gc=False):
+    episode_index: _Count
+    length: _Count | None = None
+    tasks: tuple[str | _Count, ...] | str | None = None
+    data: tuple[_Count, _Count] | None = None
+    videos: tuple[tuple[_Count, _Count, _Seconds, _Seconds] | None, ...] = ()
+
+
+class _Task(msgspec.Struct):
+    task_index: _Count
+    task: str
+
+
+def read_tasks(repository: Repository, present: Collection[str]) -> dict[int, str]:
+    """Returns each task's text by its number, which need not be its row. A dataset may have no table."""
+    if (path := "meta/tasks.parquet") in present:
+        table = Parquet(repository.open(path), where=repository.where(path))
+        # pandas writes its index, which holds the text, under a made-up name if it has none.
+        texts = sorted((name for name, kind in table.types.items() if is_text(kind)), key=lambda name: name != "task")
+        text = texts[0] if texts else "task"
+        records = ((table.where, row | {"task": row.get(text)}) for row in table.records(["task_index", text]))
+    elif (path := "meta/tasks.jsonl") in present:
+        records = (record for record in _json_lines(repository, path))
+    else:
+        return {}
+    tasks: dict[int, str] = {}
+    for where, record in records:
+        row = convert(record, _Task, where=where)
+        if tasks.setdefault(row.task_index, row.task) != row.task:
+            raise Error(f"{where} gives task {row.task_index} two texts. Keep the right one.")
+    return tasks
+
+
+def read_entries(
+    repository: Repository, info: Info, present: Collection[str], videos: Sequence[str], notes: list[str]
+) -> list[Entry]:
+    """Returns each episode once, in the order of `episode_index`, with the clips of `videos`."""
+    rows: dict[int, _Row] = {}
+    errors: dict[int, str] = {}
+    repeats = []
+    records = _v3_records(repository, present, videos) if info.shares_files else _v2_records(repository)
+    for where, record in records:
+        row = convert(record, _Row, where=where)
+        limits.check("episodes in the LeRobot metadata", len(rows), limits.EPISODES)
+        first = rows.setdefault(row.episode_index, row)
+        if first != row:
+            errors[row.episode_index] = f"{where} lists this episode again, differently. Keep the right entry."
+        elif first is not row:
+            repeats.append(row.episode_index)
+    if repeats:
+        notes.append(f"The metadata repeats episode {listed(repeats)}; each is built once.")
+    if info.total_episodes not in (None, len(rows)):
+        notes.append(f"info.json counts {counted(info.total_episodes or 0, 'episode')}, but {len(rows):,} are listed.")
+    ordered = [rows[episode] for episode in sorted(rows)]
+    parts = _v3_parts(info, ordered, videos, errors) if info.shares_files else _v2_parts(info, ordered, videos)
+    return [
+        Entry(row.episode_index, row.length, part, errors.get(row.episode_index))
+        for row, part in zip(ordered, parts, strict=True)
+    ]
+
+
+def _json_lines(repository: Repository, path: str) -> Iterator[tuple[str, Any]]:
+    file = repository.where(path)
+    try:
+        lines = io.StringIO(read_bytes(repository, path).decode("utf-8-sig"), newline=None)
+    except UnicodeDecodeError as error:
+        raise Error(f"{file} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            where = f"{file}, line {number}"
+            yield where, files.parse_json(line, where=where)
+
+
+def _v2_records(repository: Repository) -> Iterator[tuple[str, Any]]:
+    for where, record in _json_lines(repository, "meta/episodes.jsonl"):
+        if isinstance(record, dict):
+            record = {key: record[key] for key in ("episode_index", "length", "tasks") if key in record}
+        yield where, record
+
+
+def _v3_records(repository: Repository, present: Collection[str], videos: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    paths = sorted(path for path in present if path.startswith("meta/episodes/") and path.lower().endswith(".parquet"))
+    if not paths:
+        raise Error(f"{repository.where('meta/episodes')} holds no parquet file. Copy the whole meta folder.")
+    clip_columns = [[f"videos/{video}/{column}" for column in _CLIP_COLUMNS] for video in videos]
+    columns = ["episode_index", "length", "tasks", "data/chunk_index", "data/file_index"]
+    for path in paths:
+        table = Parquet(repository.open(path), where=repository.where(path))
+        if absent := [column for column in columns if column != "tasks" and column not in table.types]:
+            raise Error(f"{table.where} has no column {listed(absent)}. Write the metadata again.")
+        for record in table.records([*columns, *(column for clip in clip_columns for column in clip)]):
+            clips = ([record.get(column) for column in clip] for clip in clip_columns)
+            record["data"] = record["data/chunk_index"], record["data/file_index"]
+            record["videos"] = [None if None in clip else clip for clip in clips]
+            yield table.where, record
+
+
+def _tasks(row: _Row) -> tuple[str, ...]:
+    """Returns the texts. Some writers list numbers instead, which say no more than the rows' `task_index`."""
+    tasks = (row.tasks,) if isinstance(row.tasks, str) else row.tasks or ()
+    return tuple(task for task in tasks if isinstance(task, str))
+
+
+def _v2_parts(info: Info, rows: Sequence[_Row], videos: Sequence[str]) -> Iterator[Parts]:
+    for row in rows:
+        episode = row.episode_index
+        place = {"episode": episode, "chunk": episode // info.chunks_size, "file": episode}
+        clips = tuple(Clip(info.path(video, **place)) for video in videos)
+        yield Parts(info.path(None, **place), None, _tasks(row), clips)
+
+
+def _v3_parts(info: Info, rows: Sequence[_Row], videos: Sequence[str], errors: dict[int, str]) -> Iterator[Parts]:
+    cameras: list[dict[int, Clip]] = []
+    for position, video in enumerate(videos):
+        claims = collections.defaultdict(list)
+        for row in rows:
+            if (clip := row.videos[position]) is None:
+                errors[row.episode_index] = f"The metadata gives {video!r} no video. Leave it out with --fields."
+            else:
+                path = info.path(video, episode=row.episode_index, chunk=clip[0], file=clip[1])
+                claims[path].append(Claim(clip[2], clip[3], row.episode_index, row.length or 0))
+        shares = (share_out(path, file_claims, fps=info.fps) for path, file_claims in claims.items())
+        cameras.append({episode: clip for share in shares for episode, clip in share.items()})
+    for i, row in enumerate(rows):
+        episode, (chunk, file) = row.episode_index, row.data or (0, 0)
+        ends_file = i > 0 and rows[i - 1].data == row.data and (i + 1 == len(rows) or rows[i + 1].data != row.data)
+        next_chunk, next_file = (chunk, file + 1) if file + 1 < info.chunks_size else (chunk + 1, 0)
+        yield Parts(
+            info.path(None, episode=episode, chunk=chunk, file=file),
+            info.path(None, episode=episode, chunk=next_chunk, file=next_file) if ends_file else None,
+            _tasks(row),
+            tuple(clips[episode] for clips in cameras if episode in clips),
+        )

@@ -1,0 +1,108 @@
+"""Finds which frames of a video belong to an episode."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from robo_datasets.errors import Error, counted
+from robo_datasets.sources.video import Video
+
+
+class Tiling(NamedTuple):
+    """Says that a file's episodes follow one another without a gap, so that frames can be counted off."""
+
+    rows: int  # Of all its episodes.
+    shortest: int
+    last_episode: int
+    last_rows: int
+
+
+class Clip(NamedTuple):
+    """An episode's part of a video, as the metadata has it. Without times it is the whole file."""
+
+    path: str
+    start_s: float | None = None
+    stop_s: float | None = None
+    rows_before: int = 0
+    tiling: Tiling | None = None
+
+
+class Claim(NamedTuple):
+    start_s: float
+    stop_s: float
+    episode: int
+    rows: int
+
+
+def share_out(path: str, claims: Sequence[Claim], *, fps: float) -> dict[int, Clip]:
+    """Returns each episode's clip of one file. No clip reaches into the next, so no frame serves two episodes."""
+    claims = sorted(claims)
+    pairs = list(itertools.pairwise(claims))
+    # Rounding moves a time by a part of a frame. A whole frame means that one is missing or surplus.
+    is_tiled = all(abs((claim.stop_s - claim.start_s) * fps - claim.rows) < 0.9 for claim in claims) and all(
+        abs(after.start_s - before.stop_s) * fps < 0.9 for before, after in pairs
+    )
+    lengths = [claim.rows for claim in claims]
+    tiling = Tiling(sum(lengths), min(lengths), claims[-1].episode, lengths[-1]) if is_tiled else None
+    stops = [min(before.stop_s, after.start_s) for before, after in pairs] + [claims[-1].stop_s]
+    contested = {after.start_s for before, after in pairs if before.start_s == after.start_s and before.rows}
+    return {
+        claim.episode: Clip(path, claim.start_s, claim.start_s if claim.start_s in contested else stop, before, tiling)
+        for claim, stop, before in zip(claims, stops, itertools.accumulate(lengths, initial=0), strict=False)
+    }
+
+
+def locate(clip: Clip, video: Video, *, rows: int, camera: str) -> range:
+    """Returns the position of each row's frame. The rows' own timestamps play no part: they drift in real data."""
+    frames, span = range(len(video)), ""
+    if clip.start_s is not None and clip.stop_s is not None:
+        if clip.tiling and clip.tiling.rows == len(video):
+            return range(clip.rows_before, clip.rows_before + rows)
+        if not _fills_file(clip, video):
+            frames = range(_nearest(video.times, clip.start_s), _nearest(video.times, clip.stop_s))
+            span = f" of its own between {clip.start_s:.3f} s and {clip.stop_s:.3f} s"
+        elif clip.tiling and clip.tiling.rows != rows:
+            raise _uneven(video, clip.tiling, camera)
+    if len(frames) != rows:
+        cause = "The file is cut short: copy it again" if video.is_cut_short else "Repair the episode"
+        raise Error(
+            f"{video.where}: camera {camera!r} has {counted(len(frames), 'frame')}{span}, but the episode has "
+            f"{counted(rows, 'row')}. {cause}, or leave the camera out with --fields."
+        )
+    return frames
+
+
+def is_displaced(clip: Clip, video: Video, positions: range) -> bool:
+    """Tells whether counting found other frames than the clip's start time, which LeRobot goes by, would."""
+    return clip.start_s is not None and _nearest(video.times, clip.start_s) != positions.start
+
+
+def _fills_file(clip: Clip, video: Video) -> bool:
+    """Tells whether the file is meant to hold its episodes' frames and no others, leaving a wrong total unexplained.
+
+    A cut or a gap in the times shows where frames were lost, and a long surplus is an episode no longer listed.
+    """
+    if clip.tiling is None or video.is_cut_short:
+        return False
+    steps = np.diff(video.times)[: max(len(video) - 1, 1)]
+    step = float(np.median(steps))
+    starts_with_file = abs((clip.start_s or 0) - clip.rows_before * step) < 0.9 * step
+    return starts_with_file and steps.max() < 1.5 * step and len(video) - clip.tiling.rows < clip.tiling.shortest
+
+
+def _uneven(video: Video, tiling: Tiling, camera: str) -> Error:
+    """Nothing tells which episode lost or gained frames, and all those after it would be shifted."""
+    left = max(tiling.last_rows + len(video) - tiling.rows, 0)
+    return Error(
+        f"{video.where}: camera {camera!r} has {counted(len(video), 'frame')}, but the file's episodes have "
+        f"{tiling.rows:,} rows. That leaves {counted(left, 'frame')} for the {tiling.last_rows:,} rows of episode "
+        f"{tiling.last_episode}, and the fault may lie in any episode before it. Repair the video, or leave the camera "
+        "out with --fields."
+    )
+
+
+def _nearest(times: np.ndarray, time: float) -> int:
+    after = min(max(int(np.searchsorted(times, time)), 1), len(times) - 1)
+    return after if times[after] - time < time - times[after - 1] else after - 1

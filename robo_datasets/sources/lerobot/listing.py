@@ -1,0 +1,89 @@
+"""Turns the metadata into episode references, and tells from the file listing what a partial copy lacks."""
+
+import hashlib
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+from robo_datasets.errors import Error, listed
+from robo_datasets.selection import EpisodeRanges
+from robo_datasets.sources.episode import EpisodeRef
+from robo_datasets.sources.lerobot.catalog import Entry
+from robo_datasets.sources.lerobot.info import INSTRUCTION, PATH, Info
+from robo_datasets.sources.lerobot.repository import Repository
+
+
+def references(
+    repository: Repository,
+    info: Info,
+    entries: Sequence[Entry],
+    *,
+    present: Mapping[str, str],
+    tasks: Mapping[int, str],
+    videos: Sequence[str],
+) -> list[EpisodeRef]:
+    """An episode's fingerprint covers its own files and entry, the features and the tasks, but no totals."""
+    shared = hashlib.sha256(repr((info.fps, info.features, sorted(tasks.items()))).encode()).hexdigest()
+    unlisted = repository.unlisted_fingerprint()
+    missing = {} if unlisted else _missing(repository, info, entries, present, videos)
+    splits = _splits(info, repository.where(PATH))
+    found = []
+    for episode, length, parts, error in entries:
+        marks = [present.get(path, unlisted) for path in [*parts.paths, parts.next_rows] if path]
+        found.append(
+            EpisodeRef(
+                id=f"episode_{episode:06d}",
+                location=parts,
+                split=next((name for name, span in splits if episode in span), None),
+                steps=length,
+                fingerprint=hashlib.sha256(repr((shared, length, parts, marks)).encode()).hexdigest()[:32],
+                index=episode,
+                error=error or missing.get(episode),
+            )
+        )
+    return found
+
+
+def unclaimed(entries: Sequence[Entry], present: Mapping[str, str], info: Info) -> list[str]:
+    """Returns a note about data files that belong to no listed episode, as an interrupted recording leaves."""
+    claimed = {path for entry in entries for path in (entry.parts.rows, entry.parts.next_rows)}
+    folder = info.data_path.partition("{")[0]
+    data = (path for path in present if path.startswith(folder) and path.endswith(".parquet"))
+    extra = sorted(path for path in data if path not in claimed and not path.startswith("meta/"))
+    return [f"No episode in the metadata uses {listed(extra, most=3)}: not built."] if extra else []
+
+
+def _splits(info: Info, where: str) -> list[tuple[str, range]]:
+    """Returns the dataset's own splits. A lone `train`, which LeRobot always writes, is no choice of its authors."""
+    spans = []
+    for name, text in info.splits.items() if info.splits and len(info.splits) > 1 else ():
+        if not (match := re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", str(text))):
+            raise Error(f'{where}: the split {name!r} is {text!r}, not a range of episodes such as "0:50". Correct it.')
+        spans.append((name, range(int(match[1]), int(match[2]))))
+    return sorted(spans, key=lambda span: span[0] == "train")  # An episode claimed twice is held out.
+
+
+def _missing(
+    repository: Repository, info: Info, entries: Sequence[Entry], present: Mapping[str, str], videos: Sequence[str]
+) -> dict[int, str]:
+    """Returns a message for each episode that lacks a file."""
+    whole = [entry for entry in entries if not entry.error]
+    lacking = {entry.episode: lost for entry in whole if (lost := [p for p in entry.parts.paths if p not in present])}
+    if not lacking:
+        return {}
+    absent = [video for i, video in enumerate(videos) if not any(e.parts.clips[i].path in present for e in whole)]
+    if absent and any(entry.parts.rows in present for entry in whole):
+        fields = info.fields()
+        others = shlex.quote(",".join([*(field for key, field in fields.items() if key not in absent), INSTRUCTION]))
+        example = repository.where(whole[0].parts.clips[videos.index(absent[0])].path)
+        message = (
+            f"info.json declares {' and '.join(repr(fields[video]) for video in absent)}, but this copy has no such "
+            f"videos (looked for {example}). Fetch them, or build the rest with `--fields {others}`."
+        )
+        return dict.fromkeys(lacking, message)
+    complete = [entry.episode for entry in whole if entry.episode not in lacking]
+    advice = "No episode of this copy has all its files: fetch them."
+    if complete:
+        ranges = listed(str(EpisodeRanges.parse(complete)).split(",")).replace(", ", ",")
+        advice = f"This copy is partial: fetch the rest, or choose among {ranges} with --episodes."
+    return {episode: f"{repository.where(lost[0])} is missing. {advice}" for episode, lost in lacking.items()}

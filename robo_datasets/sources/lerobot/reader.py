@@ -1,0 +1,67 @@
+"""The reader of LeRobot datasets.
+
+    meta/info.json     the features, and templates for the paths below
+    meta/episodes...   each episode's length, tasks and, from v3.0 on, its place in shared files
+    meta/tasks...      the text of each task number
+    data/...parquet    a row a step: one episode a file in v2, many in v3
+    videos/...mp4      a frame a row, for each camera
+
+Format detection imports this module, so pyarrow, PyAV and the hub's client load only once a dataset is read.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from upath import UPath
+
+from robo_datasets import files
+from robo_datasets.sources.episode import Episode, EpisodeRef
+from robo_datasets.sources.lerobot.info import INSTRUCTION, PATH, read_info
+from robo_datasets.sources.lerobot.repository import Folder, Repository
+from robo_datasets.sources.reader import Reader
+
+
+class LeRobotReader(Reader):
+    FORMAT = "lerobot"
+    LOOKS_FOR = f"a folder with {PATH}, or hf://datasets/OWNER/REPO"
+
+    @classmethod
+    def matches(cls, source: UPath) -> bool:
+        signs = (PATH, "meta/episodes.jsonl", "meta/tasks.parquet")
+        return source.protocol == "hf" or any((source / sign).is_file() for sign in signs)
+
+    def list_episodes(self) -> list[EpisodeRef]:
+        from robo_datasets.sources.lerobot import catalog, listing
+        from robo_datasets.sources.lerobot.episodes import EpisodeReader
+
+        self._repository = repository = self._open()
+        self.info = info = read_info(repository)
+        self.rate_hz = info.fps
+        self.robot = info.robot_type if isinstance(info.robot_type, str) and info.robot_type != "unknown" else None
+        for video in [None, *info.videos]:
+            files.inside(self.source, info.path(video, episode=0, chunk=0, file=0))
+        fields = info.fields()
+        videos = [video for video in info.videos if self.options.wants(fields[video])]
+        present = repository.survey()
+        tasks = catalog.read_tasks(repository, present) if self.options.wants(INSTRUCTION) else {}
+        entries = catalog.read_entries(repository, info, present, videos, self.notes)
+        self.notes += listing.unclaimed(entries, present, info)
+        self._episodes = EpisodeReader(repository, info, tasks, videos, self.options)
+        return listing.references(repository, info, entries, present=present, tasks=tasks, videos=videos)
+
+    def read_episode(self, episode: EpisodeRef) -> Episode:
+        return self._episodes.read(episode)
+
+    def announce(self, episodes: Sequence[EpisodeRef]) -> str | None:
+        locations: list[Any] = [episode.location for episode in episodes]
+        return self._repository.announce(list({path for parts in locations for path in parts.paths}))
+
+    def _open(self) -> Repository:
+        if self.source.protocol != "hf":
+            return Folder(self.source)
+        from robo_datasets.sources.lerobot.hub import Hub
+
+        hub = Hub(str(self.source))
+        if str(hub) != str(self.source):
+            self.notes.append(f"The source can change. For the same data again, build from {hub}")
+        return hub
