@@ -1,0 +1,138 @@
+"""Reads the image memory of DVD and BEE: `{j}mem.hdf5` files, each allocated for a fixed number of episodes."""
+
+import re
+from collections.abc import Iterator
+
+import h5py
+import numpy as np
+from upath import UPath
+
+from robo_datasets import limits, progress
+from robo_datasets.errors import Error, SetupError, counted, listed
+from robo_datasets.sources import hdf5
+from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
+from robo_datasets.sources.reader import Reader
+
+_NAME = re.compile(r"\d+mem$", re.IGNORECASE)
+_STATES, _ACTIONS = "sim/states", "sim/actions"
+_LEFT_OUT = {"sim/next_states": "it repeats the frames one step later, and only its last is new"}
+_TRAIN_SHARE = 0.8
+_LEVEL_TOLERANCE = 0.1  # A byte divided by 255 comes back within this, even through float16.
+
+
+class ImageMemoryReader(Reader):
+    FORMAT = "image memory"
+    LOOKS_FOR = "{j}mem.hdf5 files with sim/states and sim/actions"
+
+    @classmethod
+    def matches(cls, source: UPath) -> bool:
+        return hdf5.matches(source, group="sim", named=_NAME.search)
+
+    def list_episodes(self) -> list[EpisodeRef]:
+        episodes: list[EpisodeRef] = []
+        unfilled, others = {}, []
+        found = hdf5.find(self.source)
+        for name, location, mark in progress.bar("Listing", total=len(found), unit="files", over=found):
+            try:
+                with hdf5.open_file(location) as root:
+                    if not (_NAME.search(name) or hdf5.get(root, "sim")) or hdf5.require(root, _STATES).ndim == 3:
+                        others.append(name)
+                        continue
+                    states, actions = _arrays(root)
+                    slots, steps = states.shape[:2]
+                    filled = _filled(states, actions)
+            except SetupError:
+                raise
+            except Error as error:
+                episodes.append(EpisodeRef(name, location, fingerprint=mark, error=str(error)))
+                continue
+            if len(filled) < slots:
+                unfilled[name] = slots - len(filled)
+            for rank, slot in enumerate(filled):
+                split = "train" if rank < int(_TRAIN_SHARE * len(filled)) else "eval"
+                episodes.append(EpisodeRef(f"{name}/{slot}", (location, slot), split, steps, mark))
+        if unfilled:
+            places = listed([f"{count:,} in {name}" for name, count in unfilled.items()])
+            self.notes.append(f"Left out {counted(sum(unfilled.values()), 'unfilled episode')}: {places}.")
+        if others:
+            self.notes.append(
+                f"Left out {counted(len(others), 'file')} with no frames in {_STATES}, "
+                f"such as a low-dimensional buffer: {listed(others)}."
+            )
+        if not episodes:
+            raise SetupError(
+                " ".join([f"{self.source} has no episodes.", *self.notes, f"Give a folder of {self.LOOKS_FOR}."])
+            )
+        return episodes
+
+    def read_episode(self, episode: EpisodeRef) -> Episode:
+        location, slot = episode.file, int(episode.location[1])
+        with hdf5.open_file(location) as root:
+            states, actions = _arrays(root)
+            action = hdf5.read(actions, slot)
+            others = hdf5.arrays(root, skip=[_STATES, _ACTIONS])
+            conversions = ["channels moved from first to last"]
+            if states.dtype.kind == "f":
+                conversions.append("pixels multiplied by 255 and rounded")
+            lossy = [] if _holds_levels(states[slot, 0]) else ["pixels lay between the 256 levels of a byte"]
+        return {
+            "observation/image": Column(
+                lambda: _frames(location, slot),
+                kind="frames",
+                source_name=_STATES,
+                conversions=conversions,
+                lossy=lossy,
+            ),
+            "action": Column(action, kind="tensor", source_name=_ACTIONS),
+            "frame_number": np.arange(len(action), dtype=np.int64),
+            **{key: LeftOut(_LEFT_OUT.get(key, "it is no part of the format")) for key in others},
+        }
+
+
+def _arrays(root: h5py.File) -> tuple[h5py.Dataset, h5py.Dataset]:
+    states, actions = hdf5.require(root, _STATES), hdf5.require(root, _ACTIONS)
+    if states.ndim != 5 or states.shape[2] not in (1, 3, 4) or not (states.dtype.kind == "f" or states.dtype == "u1"):
+        raise Error(
+            f"{_STATES} is {states.dtype} {list(states.shape)}, not floats or bytes of shape "
+            "[episodes, steps, channels, height, width]. Write the file again in that layout."
+        )
+    if actions.shape[:2] != states.shape[:2] or actions.dtype.kind not in "biuf":
+        raise Error(
+            f"{_ACTIONS} is {actions.dtype} {list(actions.shape)}, but {_STATES} has "
+            f"{states.shape[0]} episodes of {states.shape[1]} steps. Record the file again."
+        )
+    limits.check("episodes", states.shape[0], limits.EPISODES)
+    limits.check("steps in an episode", states.shape[1], limits.EPISODE_STEPS)
+    limits.check_frame(_STATES, states.shape[3:])
+    return states, actions
+
+
+def _filled(states: h5py.Dataset, actions: h5py.Dataset) -> list[int]:
+    """Returns the slots that were written to. No count is stored, and the others read as zeros."""
+    if not states.id.get_storage_size():
+        return []
+    return [
+        slot
+        for slot, action in enumerate(hdf5.read(actions))
+        if action.any() or any(slab.any() for slab in hdf5.slabs(states, slot))
+    ]
+
+
+def _holds_levels(frame: np.ndarray) -> bool:
+    levels = frame * np.float32(255)
+    return not (np.abs(levels - np.rint(levels)) > _LEVEL_TOLERANCE).any()
+
+
+def _frames(location: str, slot: int) -> Iterator[np.ndarray]:
+    with hdf5.open_file(location) as root:
+        for slab in hdf5.slabs(hdf5.require(root, _STATES), slot):
+            for frame in slab:
+                if frame.dtype.kind == "f":
+                    levels = np.rint(frame * np.float32(255))
+                    if not 0 <= levels.min() <= levels.max() <= 255:
+                        raise Error(
+                            f"a frame of {_STATES} has pixels from {frame.min():g} to {frame.max():g}, "
+                            "out of the range 0 to 1. Store each byte divided by 255."
+                        )
+                    frame = levels.astype(np.uint8)
+                yield np.stack(list(frame), axis=2)

@@ -1,0 +1,210 @@
+"""Reads robomimic HDF5 and its relatives: Isaac Lab, LIBERO, the community's PushT and our own export."""
+
+import dataclasses
+import itertools
+import re
+from typing import Any
+
+import h5py
+import natsort
+import numpy as np
+from upath import UPath
+
+from robo_datasets import limits, progress
+from robo_datasets.errors import Error, SetupError, counted, listed
+from robo_datasets.sources import hdf5, robomimic_file
+from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
+from robo_datasets.sources.reader import Reader
+from robo_datasets.store.fields import METADATA
+from robo_datasets.store.tfds_folder import free_name
+
+_NAMED_AS_ANOTHER_FORMAT = re.compile(r"(\d+mem|episode_?\d+)$", re.IGNORECASE)
+_FIELDS = {"obs": "observation", "actions": "action", "rewards": "reward", "dones": "is_terminal"}
+_UNREAD_GROUPS = {
+    "next_obs": "it repeats obs one step later, and only its last row is new",
+    "initial_state": "it is the simulator's state at reset, not a step field",
+}
+_SHIFTED = "shifted by one step, as LIBERO saves each observation after its action"
+
+
+class RobomimicReader(Reader):
+    FORMAT = "robomimic"
+    LOOKS_FOR = "HDF5 files with data/demo_<i> groups (robomimic, Isaac Lab, LIBERO)"
+
+    @classmethod
+    def matches(cls, source: UPath) -> bool:
+        return hdf5.matches(source, group="data", named=lambda name: not _NAMED_AS_ANOTHER_FORMAT.search(name))
+
+    def list_episodes(self) -> list[EpisodeRef]:
+        episodes: list[EpisodeRef] = []
+        survey, others = _Survey(), []
+        found = hdf5.find(self.source)
+        for name, location, mark in progress.bar("Listing", total=len(found), unit="files", over=found):
+            try:
+                with hdf5.open_file(location) as root:
+                    if isinstance(hdf5.get(root, "data"), h5py.Group):
+                        episodes += self._list_demos(root, EpisodeRef(name, location, fingerprint=mark), survey)
+                    else:
+                        others.append(name)
+            except Error as error:
+                if isinstance(error, SetupError) or len(found) == 1:
+                    raise
+                episodes.append(EpisodeRef(name, location, fingerprint=mark, error=str(error)))
+        if not episodes:
+            raise SetupError(f"{self.source} has no demos. Give {self.LOOKS_FOR}.")
+        if others:
+            self.notes.append(f"Left out {counted(len(others), 'file')} with no group 'data': {listed(others)}.")
+        if len(survey.rates) > 1:
+            self.notes.append(
+                f"The files differ in rate ({listed(sorted(map(str, survey.rates)))}), so none is stored."
+            )
+        self.rate_hz = survey.rates.pop() if len(survey.rates) == 1 else None
+        self.robot = survey.robots.pop() if len(survey.robots) == 1 else None
+        self._states_vary = len(survey.state_shapes) > 1
+        self._attributes = {name for name, _ in survey.attributes or ()}
+        return episodes
+
+    def _list_demos(self, root: h5py.File, file: EpisodeRef, survey: "_Survey") -> list[EpisodeRef]:
+        data = hdf5.get(root, "data")
+        limits.check("demos", len(data), limits.EPISODES)
+        steps: dict[str, int | None] = {}
+        errors, others = {}, []
+        for name in natsort.natsorted(data):
+            try:
+                demo = hdf5.get(data, name)
+                if isinstance(demo, h5py.Dataset):
+                    others.append(name)
+                    continue
+                steps[name] = _rows(demo, name) - robomimic_file.is_libero(data, demo)
+                survey.add_demo(demo)
+            except Error as error:
+                steps[name], errors[name] = None, f"{file.file}: {error}"
+        splits, notes = robomimic_file.splits(root, list(steps))
+        notes += [f"left out, as they are arrays and not demos: {listed(others)}"] if others else []
+        notes += [] if steps else ["it has no demos"]
+        try:
+            rate, robot = robomimic_file.rate_and_robot(data)
+        except Error:
+            rate = robot = None
+            notes.append("its attribute env_args is not JSON, so its rate and robot are unknown")
+        survey.rates.add(rate)
+        survey.robots.add(robot)
+        self.notes += [f"{file.id}: {note}." for note in notes]
+        return [
+            EpisodeRef(
+                f"{file.id}/{name}",
+                (file.file, name),
+                splits.get(name),
+                count,
+                file.fingerprint,
+                error=errors.get(name),
+            )
+            for name, count in steps.items()
+        ]
+
+    def read_episode(self, episode: EpisodeRef) -> Episode:
+        with hdf5.open_file(episode.file) as root:
+            data = hdf5.get(root, "data")
+            demo = hdf5.get(data, episode.location[1])
+            columns = self._step_columns(episode.file, demo, episode.location[1])
+            if robomimic_file.is_libero(data, demo):
+                upside_down = hdf5.scalar(data, "macros_image_convention") != "opencv"
+                columns = {field: _corrected(column, upside_down) for field, column in columns.items()}
+            if (instruction := robomimic_file.instruction(data, demo)) is not None:
+                columns.setdefault("language_instruction", instruction)
+            for name in sorted(set(demo.attrs) - {"num_samples"}):
+                if name in self._attributes:
+                    columns[METADATA + free_name(name, self._attributes - {name})] = hdf5.scalar(demo, name)
+                else:
+                    columns[f"attribute {name}"] = LeftOut("it is not a short scalar that every demo has")
+        return columns
+
+    def _step_columns(self, location: str, demo: h5py.Group, name: str) -> dict[str, Any]:
+        rows = _rows(demo, name)
+        columns: dict[str, Any] = {key: LeftOut(reason) for key, reason in _UNREAD_GROUPS.items() if key in list(demo)}
+        arrays = hdf5.arrays(demo, skip=_UNREAD_GROUPS)
+        # robomimic's own keys go first, and so get the usual names.
+        taken: dict[str, h5py.Dataset] = {}
+        for key, array in sorted(arrays.items(), key=lambda item: item[0].partition("/")[0] not in _FIELDS):
+            top, slash, rest = key.partition("/")
+            field = "observation/state" if key == "obs" else _FIELDS.get(top, top) + slash + rest
+            if field in taken and taken[field] == array:
+                continue  # A second link to the same array.
+            field = f"source_{field}" if field in taken else field
+            taken[field] = array
+            if key == "states" and self._states_vary:
+                columns[key] = LeftOut("its width differs between demos")
+            elif top not in _FIELDS and (array.shape or ())[:1] != (rows,):
+                columns[key] = LeftOut("it does not have a row for each step")
+            else:
+                wanted = self.options.wants(field) or field in ("is_first", "is_last")
+                column = hdf5.column(location, array, key=key, wanted=wanted)
+                is_numbers = isinstance(column, Column) and column.kind == "tensor"
+                columns[field] = _as_rlds(column, demo) if is_numbers else column
+        return columns
+
+
+@dataclasses.dataclass
+class _Survey:
+    """What listing learns of all files together, so that every episode gets the same fields."""
+
+    rates: set[float | None] = dataclasses.field(default_factory=set)
+    robots: set[str | None] = dataclasses.field(default_factory=set)
+    state_shapes: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
+    attributes: set[tuple[str, type]] | None = None  # The scalars that every demo has, with one type.
+
+    def add_demo(self, demo: h5py.Group) -> None:
+        states = hdf5.get(demo, "states")
+        if isinstance(states, h5py.Dataset) and states.shape:
+            self.state_shapes.add(states.shape[1:])
+        values = {name: hdf5.scalar(demo, name) for name in demo.attrs if name not in ("num_samples", "model_file")}
+        scalars = {(name, type(value)) for name, value in values.items() if value is not None}
+        self.attributes = scalars if self.attributes is None else self.attributes & scalars
+
+
+def _rows(demo: Any, name: str) -> int:
+    """Returns a demo's length: that of its actions or, where it has none, of its observations."""
+    for key in ("actions", "action", "obs") if isinstance(demo, h5py.Group) else ():
+        node = hdf5.get(demo, key)
+        for array in hdf5.arrays(node).values() if isinstance(node, h5py.Group) else [node]:
+            if isinstance(array, h5py.Dataset) and array.shape and array.shape[0]:
+                return len(array)
+    raise Error(f"data/{name} has no steps: no rows of actions or obs. Remove the demo, or record it again.")
+
+
+def _as_rlds(column: Any, demo: h5py.Group) -> Column:
+    """Gives rewards and flags the types that RLDS has, and says where a column is not what its name suggests."""
+    key, values, changes = column.source_name, column.values, dict[str, Any]()
+    if key == "rewards" and values.dtype.kind in "biu":
+        changes = {"values": values.astype(np.float32), "conversions": [f"{values.dtype} to float32"]}
+    elif key == "dones":
+        if not np.isin(values, (0, 1)).all():
+            raise Error(f"{demo.name}/dones holds values other than 0 and 1. Leave is_terminal out with --fields.")
+        early = ["true before the last step, as robomimic marks every state of success"] if values[:-1].any() else []
+        changes = {"values": values.astype(bool), "warnings": [*column.warnings, *early]}
+    elif key == "actions" and hdf5.scalar(demo, "num_samples") not in (None, len(values)):
+        changes = {"warnings": [*column.warnings, "its rows are all kept, though num_samples gives another count"]}
+    elif key.startswith("states/"):
+        changes = {"warnings": [*column.warnings, "Isaac Lab saves this after the step's action, not before it"]}
+    return dataclasses.replace(column, **changes)
+
+
+def _corrected(column: Any, upside_down: bool) -> Any:
+    """Pairs each observation of LIBERO with the next action, and turns its pictures upright."""
+    if not isinstance(column, Column) or column.kind == "auto":
+        return column
+    key = column.source_name or ""
+    is_observed = key.startswith("obs/") or key == "robot_states"
+    if column.kind == "tensor":
+        flip = upside_down and key.startswith("obs/") and key.endswith("_depth")
+        rows = column.values[:-1] if is_observed else column.values[1:]
+        values = rows[:, ::-1] if flip else rows
+    else:
+        flip = upside_down and column.kind == "frames"
+
+        def values() -> Any:
+            return (frame[::-1] if flip else frame for frame, _ in itertools.pairwise(column.values()))
+
+    dropped = f"{_SHIFTED}: the {'last' if is_observed else 'first'} row is dropped"
+    conversions = [*column.conversions, dropped, *(["flipped top to bottom, to be upright"] if flip else [])]
+    return dataclasses.replace(column, values=values, conversions=conversions)

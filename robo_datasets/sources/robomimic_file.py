@@ -1,0 +1,91 @@
+"""What a robomimic file says of all its demos: their splits, the simulator's settings, and LIBERO's conventions."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import h5py
+
+from robo_datasets import files
+from robo_datasets.errors import Error, counted, listed
+from robo_datasets.sources import hdf5
+
+_HELD_OUT = ("valid", "val", "eval", "test")  # A demo in several masks goes to the first of them, never to train.
+
+
+def _json_attribute(node: h5py.HLObject, name: str) -> dict[str, Any]:
+    """Returns an attribute that holds a JSON object. One that is absent or empty has no entries."""
+    text = hdf5.scalar(node, name)
+    content = (
+        files.parse_json(text, where=f"the attribute {name} of {node.name}") if isinstance(text, str) and text else {}
+    )
+    return content if isinstance(content, dict) else {}
+
+
+def is_libero(data: h5py.Group, demo: h5py.Group) -> bool:
+    """Recognises a demo that LIBERO's script rendered. robomimic's own, which adds `next_obs`, needs no correcting."""
+    return "problem_info" in data.attrs and "obs" in list(demo) and "next_obs" not in list(demo)
+
+
+def instruction(data: h5py.Group, demo: h5py.Group) -> str | None:
+    """Returns the task in words, as LIBERO gives it for a file or RoboCasa for a demo."""
+    text = _json_attribute(data, "problem_info").get("language_instruction") or _json_attribute(demo, "ep_meta").get(
+        "lang"
+    )
+    text = " ".join(map(str, text)) if isinstance(text, list) else text
+    return text.strip('"') if isinstance(text, str) else None
+
+
+def rate_and_robot(data: h5py.Group) -> tuple[float | None, str | None]:
+    """Reads them from `env_args`, as robosuite and Isaac Lab write it."""
+    settings = _json_attribute(data, "env_args")
+    rate = robot = None
+    match settings:
+        case {"env_kwargs": {"control_freq": int(hertz) | float(hertz)}} if 0 < hertz < 1e6:
+            rate = float(hertz)
+        case {"sim_args": {"dt": float(seconds), "decimation": int(ticks)}} if 1e-6 < seconds * ticks < 1e6:
+            rate = round(1 / (seconds * ticks), 6)
+    match settings:
+        case {"env_kwargs": {"robots": str(name)}}:
+            robot = name
+        case {"env_kwargs": {"robots": [_, *_] as robots}}:
+            robot = ", ".join(map(str, robots))
+    return rate, robot
+
+
+def splits(root: h5py.File, demos: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Returns the split of each demo that the masks settle, and what the user should know about them.
+
+    Beside the usual names, a mask is a split if it shares no demo with one: `20_percent` and `better` are filters.
+    """
+    masks = _masks(root)
+    known = [name for name in (*_HELD_OUT, "train") if name in masks]
+    chosen, claimed = list(known), set().union(*(masks[name] for name in known))
+    for name in masks:
+        if known and name not in known and re.fullmatch(r"(?!all$)[\w-]+", name) and not masks[name] & claimed:
+            chosen.append(name)
+            claimed |= masks[name]
+    sides = {demo: [name for name in chosen if demo in masks[name]] for demo in demos}
+    found = {demo: names[0] for demo, names in sides.items() if names}
+    notes = []
+    if twice := [f"{demo} ({' and '.join(names)})" for demo, names in sides.items() if len(names) > 1]:
+        notes.append(f"in more than one mask, and built only into the first, held-out one: {listed(twice, most=30)}")
+    if absent := claimed.difference(demos):
+        notes.append(f"the masks name {counted(len(absent), 'demo')} that the file does not have")
+    if unused := [name for name in masks if name not in chosen]:
+        notes.append(f"masks left out, as they are filters and not splits: {listed(unused)}")
+    if found and (rest := [demo for demo in demos if demo not in found]):
+        holds_out = any(split != "train" for split in found.values())
+        found.update(dict.fromkeys(rest if holds_out else [], "train"))
+        notes.append(f"in no split's mask, so {'put in train' if holds_out else 'split by hash'}: {listed(rest)}")
+    return found, notes
+
+
+def _masks(root: h5py.File) -> dict[str, set[str]]:
+    group = hdf5.get(root, "mask")
+    masks = {}
+    for name, array in hdf5.arrays(group).items() if isinstance(group, h5py.Group) else ():
+        if array.size and not h5py.check_string_dtype(array.dtype):
+            raise Error(f"mask/{name} holds {array.dtype}, not the names of demos. Write it again as byte strings.")
+        masks[name] = set(hdf5.read(array).flat) if array.size else set()
+    return masks

@@ -1,0 +1,117 @@
+import io
+
+import h5py
+import numpy as np
+import pytest
+from imported import Built
+from PIL import Image
+
+import robo_datasets as rd
+
+
+def jpeg(frame):
+    stream = io.BytesIO()
+    Image.fromarray(np.ascontiguousarray(frame)).save(stream, "JPEG", quality=90)
+    return stream.getvalue()
+
+
+def write(file, cameras, *, compress=False, seed=0, **extra):
+    """Writes {camera: frames} as ALOHA's recorder does, and returns the other arrays."""
+    rng = np.random.default_rng(seed)
+    steps = len(next(iter(cameras.values())))
+    arrays = {
+        name: rng.normal(size=(steps, 14)).astype("f") for name in ("observations/qpos", "observations/qvel", "action")
+    }
+    file.parent.mkdir(exist_ok=True)
+    with h5py.File(file, "w") as root:
+        root.attrs.update(sim=False, compress=compress)
+        root.update(arrays | extra)
+        if compress:
+            root["compress_len"] = np.array([[*map(len, frames)] for frames in cameras.values()], np.float32)
+            width = int(root["compress_len"][()].max())
+            cameras = {name: [[*frame.ljust(width, b"\0")] for frame in frames] for name, frames in cameras.items()}
+        for name, frames in cameras.items():
+            frames = np.array(frames, np.uint8) if compress else frames
+            root.create_dataset(f"observations/images/{name}", data=frames, chunks=(1, *frames.shape[1:]))
+    return arrays
+
+
+def noise(steps, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (steps, 16, 24, 3), dtype=np.uint8)
+
+
+def test_raw_episodes_build_in_numeric_order_with_every_column(tmp_path):
+    base = np.arange(6, dtype="f").reshape(3, 2)
+    expected = [
+        write(tmp_path / f"my démos/episode_{i}.hdf5", {"top": noise(3, i)}, seed=i, base_action=base) for i in (2, 10)
+    ]
+    built = Built(tmp_path / "my démos", tmp_path / "data")
+
+    assert list(built.splits) == ["episode_2", "episode_10"]
+    for i, episode, arrays in zip((2, 10), built.episodes(), expected, strict=True):
+        np.testing.assert_array_equal(episode["observation/top"], noise(3, i))
+        np.testing.assert_array_equal(episode["observation/qpos"], arrays["observations/qpos"])
+        np.testing.assert_array_equal(episode["action"], arrays["action"])
+        np.testing.assert_array_equal(episode["base_action"], base)
+        assert not episode["episode_metadata/sim"]
+    assert not {"reward", "language_instruction", "is_terminal"} & set(built.dataset.fields)
+    assert built.manifest.rate_hz == 50
+    assert built.dataset.fields["action"].names[6::7] == ("left_gripper", "right_gripper")
+    assert built.dataset.fields["observation/top"].source_name == "observations/images/top"
+
+
+def test_jpegs_are_copied_without_padding_whatever_the_order_of_compress_len(tmp_path):
+    cameras = {"wrist": [*map(jpeg, noise(3))], "high": [*map(jpeg, noise(3) // 128)]}
+    write(tmp_path / "source/episode_0.hdf5", cameras, compress=True)
+    built = Built(tmp_path / "source/episode_0.hdf5", tmp_path / "data")
+    for name, frames in cameras.items():
+        assert built.dataset.read_encoded(0, f"observation/{name}") == frames
+    assert built.episodes()[0]["observation/high"].shape == (3, 16, 24, 3)
+    assert "compress_len" not in built.dataset.fields
+
+
+def test_a_red_frame_builds_red_from_either_channel_order(tmp_path):
+    red = np.full((16, 24, 3), (255, 0, 0), np.uint8)
+    # OpenCV takes an array for BGR, so one that was RGB ends up swapped in the file.
+    write(
+        tmp_path / "source/episode_0.hdf5", {"from_bgr": [jpeg(red)], "from_rgb": [jpeg(red[..., ::-1])]}, compress=True
+    )
+
+    default = Built(tmp_path / "source", tmp_path / "default")
+    swapped = Built(tmp_path / "source", tmp_path / "swapped", bgr=["from_rgb"])
+
+    assert "--bgr" in default.report
+    np.testing.assert_allclose(default.dataset.read(0, "observation/from_rgb")[0], red[..., ::-1], atol=3)
+    for name in ("from_bgr", "from_rgb"):
+        np.testing.assert_allclose(swapped.dataset.read(0, f"observation/{name}")[0], red, atol=3)
+
+
+def test_a_jpeg_cut_short_is_refused_unless_its_camera_is_left_out(tmp_path):
+    frames = [*map(jpeg, noise(3))]
+    write(tmp_path / "source/episode_0.hdf5", {"top": [*frames[:2], frames[2][:-40]]}, compress=True)
+    with pytest.raises(
+        rd.Error, match="episode_0.hdf5: frame 2 of /observations/images/top is not a whole JPEG.*--fields"
+    ):
+        Built(tmp_path / "source", tmp_path / "data")
+    assert "action" in Built(tmp_path / "source", tmp_path / "data", fields=["action"]).dataset.fields
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 16), (2, 16, 16, 1)])
+def test_depth_keeps_its_values_and_type_even_under_jpeg(tmp_path, shape):
+    depth = np.array([0, 255, 256, 65535] * 128, np.uint16).reshape(shape)
+    write(tmp_path / "source/episode_0.hdf5", {"top": noise(2), "top_depth": depth})
+    [episode] = Built(tmp_path / "source", tmp_path / "data", image_format="jpeg").episodes()
+    np.testing.assert_array_equal(episode["observation/top_depth"], depth.reshape(2, 16, 16, 1), strict=True)
+
+
+def test_a_camera_with_a_frame_too_few_names_both_counts(tmp_path):
+    write(tmp_path / "source/episode_0.hdf5", {"top": noise(10), "wrist": noise(9)})
+    with pytest.raises(rd.Error, match=r"(?s)episode_0.*wrist.* 9 .* 10"):
+        Built(tmp_path / "source", tmp_path / "data")
+
+
+def test_a_black_camera_is_kept_and_reported(tmp_path):
+    write(tmp_path / "source/episode_0.hdf5", {"top": noise(2) * 0})
+    built = Built(tmp_path / "source", tmp_path / "data")
+    assert not built.dataset.read(0, "observation/top").any()
+    assert any("black" in note.text and note.field == "observation/top" for note in built.manifest.notes)
