@@ -1,0 +1,113 @@
+"""Writes the `series.npz` on which World Models trains its recurrent model."""
+
+import dataclasses
+import zipfile
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from robo_datasets import files, limits, progress
+from robo_datasets.errors import Error, SetupError, listed
+from robo_datasets.export.output import writing
+from robo_datasets.selection import EpisodeChoice
+from robo_datasets.store.dataset import Dataset
+
+
+@dataclasses.dataclass(frozen=True)
+class _Array:
+    name: str
+    field: str
+    dtype: str
+    hold_last: bool = False  # Whether padding repeats the last step, and is not zero.
+
+
+_ARRAYS = (
+    _Array("action", "action", "float32"),
+    _Array("mu", "observation/mu", "float16"),
+    _Array("logvar", "observation/logvar", "float16"),
+    _Array("reward", "reward", "float16"),
+    _Array("done", "is_terminal", "bool", hold_last=True),
+    _Array("N", "track_tiles", "uint16", hold_last=True),
+)
+
+
+def export_series(
+    dataset: Dataset,
+    output: files.Location,
+    *,
+    split: str = "all",
+    episodes: EpisodeChoice | None = None,
+    max_frames: int | None = None,
+) -> dict[str, tuple[int, ...] | None]:
+    """Writes episodes in source order, padded to `max_frames` or else to the longest, holding one at a time.
+
+    Returns each array's shape, or None for one that the dataset lacks.
+    """
+    positions = dataset.select(split, episodes)
+    frames = _padded_length(dataset, positions, max_frames)
+    arrays = [array for array in _ARRAYS if array.field in dataset.fields and dataset.fields[array.field].is_numeric]
+    if not arrays:
+        raise SetupError(
+            f"{dataset.name} has none of {listed([array.field for array in _ARRAYS])}. "
+            "Export a dataset that `robo-datasets encode` wrote."
+        )
+    shapes: dict[str, tuple[int, ...]] = {"mask": (len(positions), frames)}
+    shapes |= {array.name: (*shapes["mask"], dataset.fields[array.field].size) for array in arrays}
+
+    with (
+        writing(files.path(output)) as temporary,
+        zipfile.ZipFile(temporary, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        for array in arrays:
+            _stream(archive, array.name, array.dtype, shapes[array.name], _padded(dataset, positions, array, frames))
+        masks = (np.arange(frames) < length for length in dataset.lengths[positions])
+        _stream(archive, "mask", "bool", shapes["mask"], masks)
+    return {**dict.fromkeys(array.name for array in _ARRAYS), **shapes}
+
+
+def _padded_length(dataset: Dataset, positions: np.ndarray, max_frames: int | None) -> int:
+    lengths = dataset.lengths[positions]
+    longest = int(lengths.max())
+    if max_frames is None:
+        return longest
+    if max_frames > limits.EPISODE_STEPS:
+        raise SetupError(f"--max-frames {max_frames:,} is over the limit of {limits.EPISODE_STEPS:,}. Lower it.")
+    if longest > max_frames:
+        raise SetupError(
+            f"{_name_episode(dataset, int(positions[lengths.argmax()]))} has {longest} steps, over --max-frames "
+            f"{max_frames}; {(lengths > max_frames).sum()} of {len(lengths)} episodes are too long. "
+            "Raise it, or choose others with --episodes."
+        )
+    return max_frames
+
+
+def _padded(dataset: Dataset, positions: np.ndarray, array: _Array, frames: int) -> Iterator[np.ndarray]:
+    for position in map(int, positions):
+        values = dataset.read(position, array.field).reshape(dataset.lengths[position], -1)
+        with np.errstate(all="ignore"):
+            stored = values.astype(array.dtype)
+        changed = np.isinf(stored) & np.isfinite(values) if stored.dtype.kind == "f" else stored != values
+        if changed.any():
+            raise Error(
+                f"{_name_episode(dataset, position)}: {array.field!r} holds {values[changed][0]}, which does not fit "
+                f"the {array.dtype} of {array.name!r}. Leave the episode out with --episodes."
+            )
+        padded = np.zeros((frames, stored.shape[1]), array.dtype)
+        padded[: len(stored)] = stored
+        if array.hold_last:
+            padded[len(stored) :] = stored[-1]
+        yield padded
+
+
+def _name_episode(dataset: Dataset, position: int) -> str:
+    return f"{dataset.name}, episode {dataset.episode_indices[position]}"
+
+
+def _stream(
+    archive: zipfile.ZipFile, name: str, dtype: str, shape: tuple[int, ...], rows: Iterable[np.ndarray]
+) -> None:
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(member, header)
+        for row in progress.bar(f"Writing {name}", total=shape[0], unit="episodes", over=rows):
+            member.write(row.tobytes())

@@ -1,0 +1,166 @@
+"""Statistics of each dimension, over a dataset's steps or over windows after their transforms."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from robo_datasets import files, progress
+from robo_datasets.errors import SetupError, counted, unknown
+from robo_datasets.loading import statistics_file
+from robo_datasets.loading.accumulator import Accumulator, FieldStatistics, name_dimensions
+from robo_datasets.loading.batches import batches
+from robo_datasets.loading.table import INDEX_KEYS, PAD_SUFFIX
+from robo_datasets.loading.transforms import Signature, as_arrays
+from robo_datasets.loading.windows import Windows
+from robo_datasets.selection import EpisodeChoice, choose_fields
+from robo_datasets.store.dataset import Dataset, Request
+
+_RUN_VALUES = 1 << 19  # Numbers read and pooled at a time.
+_RUN_EPISODES = 1024
+_BATCH_WINDOWS = 128
+_GRID_VALUES = 64 * 64  # A grid this large is pixels or depth, which some writers keep as plain tensors.
+
+
+class Statistics(Mapping[str, FieldStatistics]):
+    """Each field's `mean`, `std`, `min`, `max`, `q01` and `q99`, as in `stats["action"].mean`."""
+
+    def __init__(self, fields: Mapping[str, FieldStatistics]) -> None:
+        self._fields = dict(fields)
+
+    def __getitem__(self, name: str) -> FieldStatistics:
+        if name not in self._fields:
+            raise KeyError(str(unknown("field", str(name), self._fields, where="the statistics")))
+        return self._fields[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return f"Statistics({', '.join(f'{name} {list(field.mean.shape)}' for name, field in self.items())})"
+
+    def save(self, file: files.Location) -> None:
+        """Writes JSON that `load` gives back exactly, and that openpi reads as a norm_stats.json."""
+        path = statistics_file.file_at(file)
+        files.make_folder(path.parent)
+        files.write(path, statistics_file.to_json(self))
+
+    @classmethod
+    def load(cls, file: files.Location) -> "Statistics":
+        """Reads a saved file or openpi's norm_stats.json, whose `state` and `actions` take our names."""
+        return cls(statistics_file.read(statistics_file.file_at(file)))
+
+
+def statistics(
+    source: files.Location | Windows,
+    *,
+    split: str | None = None,
+    data_dir: files.Location | None = None,
+    fields: Sequence[str] | None = None,
+    episodes: EpisodeChoice | None = None,
+) -> Statistics:
+    """Returns the statistics of the pooled steps. No image is read; NaN and infinities are left out, with a warning.
+
+    They equal NumPy's in float64, but past ten million steps the quantiles are those of a sample of that size.
+
+    Args:
+      source: A built dataset's name or folder, or windows. Each row of each window then counts as a step, padding
+        included, after the windows' transforms. Only a transform that takes a camera makes them read images.
+      split: By default "train". This, `data_dir` and `episodes` are for a dataset: windows have made those choices.
+      fields: By default every field of numbers, apart from flags and grids of 4,096 values or more.
+    """
+    if isinstance(source, Windows):
+        if (split, data_dir, episodes) != (None, None, None):
+            raise SetupError("Windows have their own split, data_dir and episodes. Give those to rd.windows instead.")
+        pooled = _pool_windows(source, fields)
+    else:
+        dataset = Dataset(source, data_dir)
+        pooled = _pool_steps(dataset, dataset.select(split or "train", episodes), fields)
+    for name, accumulator in pooled.items():
+        if (left_out := accumulator.left_out).any():
+            warnings.warn(
+                f"Left {counted(int(left_out.sum()), 'NaN or infinite value')} out of the statistics, in "
+                f"{name_dimensions(name, left_out > 0)}. The data still holds them.",
+                stacklevel=2,
+            )
+    return Statistics({name: accumulator.result() for name, accumulator in pooled.items()})
+
+
+def _choose(fields: Sequence[str] | None, steps: Signature, *, where: str) -> list[str]:
+    """Picks fields, given the shape and type of one step of each. Flags and large grids must be named in full."""
+    asked = [fields] if isinstance(fields, str) else fields
+    chosen = []
+    for name in steps if asked is None else choose_fields(asked, steps, where=where):
+        shape, dtype = steps[name]
+        if name in (asked or ()):
+            if dtype.kind not in "fiub":
+                raise SetupError(f"{name!r} in {where} is a camera or text, which has no statistics. Leave it out.")
+            chosen.append(name)
+        elif dtype.kind in "fiu" and (len(shape) < 2 or math.prod(shape) < _GRID_VALUES):
+            chosen.append(name)
+    if not chosen:
+        raise SetupError(f"No field of numbers to take statistics of in {where}. Ask for one, such as 'action'.")
+    return chosen
+
+
+def _pool_steps(dataset: Dataset, positions: np.ndarray, fields: Sequence[str] | None) -> dict[str, Accumulator]:
+    stored = {name: (f.shape, np.dtype(f.dtype if f.is_numeric else object)) for name, f in dataset.fields.items()}
+    steps = int(dataset.lengths[positions].sum())
+    names = _choose(fields, stored, where=dataset.name)
+    pooled = {name: Accumulator(dataset.fields[name].shape, steps) for name in names}
+    with progress.bar("Statistics", total=steps * len(names), unit="steps") as bar:
+        for name, accumulator in pooled.items():
+            for requests in _runs(dataset, positions, name):
+                values = np.concatenate(dataset.read_many(requests))
+                accumulator.add(values)
+                bar.update(len(values))
+    return pooled
+
+
+def _runs(dataset: Dataset, positions: np.ndarray, name: str) -> Iterator[list[Request]]:
+    """Groups short episodes and cuts long ones. The cuts do not depend on shards, so neither does any rounding."""
+    most = max(1, _RUN_VALUES // dataset.fields[name].size)
+    run: list[Request] = []
+    held = 0
+    for position in map(int, positions):
+        length = int(dataset.lengths[position])
+        for start in range(0, length, most):
+            if held >= most or len(run) >= _RUN_EPISODES:
+                yield run
+                run, held = [], 0
+            run.append((position, name, start, min(start + most, length)))
+            held += run[-1][3] - start
+    yield run
+
+
+def _pool_windows(windows: Windows, fields: Sequence[str] | None) -> dict[str, Accumulator]:
+    try:
+        numbers = windows._without_images()
+        first = as_arrays(numbers[0])
+    except KeyError:  # A transform takes a camera, and its numbers may depend on the pixels.
+        numbers, first = windows, as_arrays(windows[0])
+    passed_over = [*INDEX_KEYS, *(name for name, field in windows._table.dataset.fields.items() if field.is_image)]
+    steps = {name: (_step_shape(first, name), value.dtype) for name, value in first.items() if name not in passed_over}
+    pooled = {}
+    for name in _choose(fields, steps, where="the windows (without their cameras)"):
+        shape = steps[name][0]
+        pooled[name] = Accumulator(shape, len(numbers) * first[name].size // math.prod(shape))
+    size = min(_BATCH_WINDOWS, len(numbers))
+    with progress.bar("Statistics", total=len(numbers), unit="windows") as bar:
+        for batch in batches(numbers, batch_size=size, shuffle=None, drop_remainder=False, epochs=1):
+            for name, accumulator in pooled.items():
+                accumulator.add(batch[name].reshape(-1, *accumulator.shape))
+            bar.update(len(batch[name]))
+    return pooled
+
+
+def _step_shape(sample: Mapping[str, np.ndarray], name: str) -> tuple[int, ...]:
+    """Drops the time axis that the field's padding mask shows. Failing that, keeps the last axis, as openpi does."""
+    shape, mask = sample[name].shape, sample.get(name + PAD_SUFFIX)
+    if mask is not None and shape[: mask.ndim] == mask.shape:
+        return tuple(shape[mask.ndim :])
+    return tuple(shape[-1:])
