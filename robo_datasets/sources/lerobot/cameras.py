@@ -91,6 +91,6 @@ def _decode(content: bytes, where: str) -> np.ndarray:
     try:
         with Image.open(io.BytesIO(content), formats=["TIFF", "WEBP", "BMP"]) as image:
             limits.check_frame(where, image.size)
-            return np.atleast_3d(np.asarray(image.convert("RGB") if image.mode == "P" else image))
+            return np.reshape(np.asarray(image.convert("RGB") if image.mode == "P" else image), (*image.size[::-1], -1))
     except (OSError, Image.DecompressionBombError) as error:
         raise Error(f"A frame of {where} is not an image ({error}). Leave the camera out with --fields.") from error
