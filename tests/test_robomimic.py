@@ -70,6 +70,12 @@ def test_masks_give_the_splits_and_a_demo_in_both_is_named_and_held_out(tmp_path
         assert phrase in built.report
 
 
+def test_a_data_folder_beside_the_recording_is_not_taken_for_the_source(tmp_path):
+    write(tmp_path / "a.hdf5", {"demo_0": demo(2)})
+    for _ in range(2):
+        assert Built(tmp_path, tmp_path / "data", overwrite=True).manifest.source.format == "robomimic"
+
+
 def test_filter_masks_alone_are_no_splits(tmp_path):
     masks = {"better": ["demo_0"], "worse": ["demo_1"]}
     built = Built(write(tmp_path / "a.hdf5", {f"demo_{i}": demo(2) for i in range(2)}, masks=masks), tmp_path / "data")
@@ -142,6 +148,13 @@ def test_libero_is_turned_upright_and_each_frame_gets_the_action_that_follows_it
     assert "left out: states: its width differs" in built.report
 
 
+def test_libero_without_its_attributes_is_kept_as_saved_with_a_warning(tmp_path):
+    arrays = {"actions": demo(2)["actions"], "obs/agentview_rgb": demo(2)["obs/agentview_image"]}
+    built = Built(write(tmp_path / "task_demo.hdf5", {"demo_0": arrays}), tmp_path / "data")
+    np.testing.assert_array_equal(built.dataset.read(0, "observation/agentview_rgb"), arrays["obs/agentview_rgb"])
+    assert "upside down" in built.report
+
+
 def test_the_community_pusht_file_builds(tmp_path):
     action = np.float32([[1, 2], [4, 8]])
     arrays = {"obs/img": demo(2)["obs/agentview_image"], "action": action, "daction": np.array([[3.0, 6], [0, 0]])}
@@ -177,6 +190,7 @@ def test_our_own_export_builds_back_to_the_same_episodes_and_splits(tmp_path, cl
     ("change", "message"),
     [
         ({"rewards": np.zeros(5)}, "reward.* 5 "),
+        ({"states": np.zeros((2, 5))}, "states.* 2 "),
         ({"actions": np.zeros((3, 6))}, r"action.*\[6\]"),
         ({"dones": np.full(3, 2)}, "other than 0 and 1"),
         ({key: values[:0] for key, values in demo(3).items()}, "no steps"),

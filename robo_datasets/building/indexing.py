@@ -174,7 +174,7 @@ class _Task:
         file = files.path(self.folder) / shard.name
         size, builder = file.stat().st_size, index.IndexBuilder()
         with files.open_source(file) as stream:
-            hashing = _Hashing(stream)
+            hashing = records.HashingReader(stream)
             try:
                 for record in records.read_records(cast(BinaryIO, hashing), size):
                     self._add(builder, record, shard)
@@ -214,18 +214,6 @@ class _Task:
             return {
                 shard: entry for (shard, _), entry in zip(elements, pool.map(check, elements), strict=True) if entry
             }
-
-
-class _Hashing:
-    """Hashes a stream as it is read, so that a shard is read once."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self.digest, self.tell, self._stream = hashlib.sha256(), stream.tell, stream
-
-    def read(self, size: int) -> bytes:
-        data = self._stream.read(size)
-        self.digest.update(data)
-        return data
 
 
 def _publish(indexed: Manifest, task: _Task) -> None:

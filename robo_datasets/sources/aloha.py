@@ -41,7 +41,7 @@ class AlohaReader(Reader):
                 field = key if field in columns else field
                 if key == "compress_len":
                     columns[key] = LeftOut("it only gives the lengths of the JPEG frames")
-                elif not key.startswith("observations/") and (array.shape or ())[:1] != (steps,):
+                elif not key.startswith(("observations/", "base_action")) and (array.shape or ())[:1] != (steps,):
                     columns[key] = LeftOut("it does not have a row for each step")
                 else:
                     column = hdf5.column(

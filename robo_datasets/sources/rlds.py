@@ -26,7 +26,9 @@ class RldsReader(Reader):
 
     @classmethod
     def matches(cls, source: UPath) -> bool:
-        return bool(tfds_folder.candidates(source))
+        # A dataset of ours further down is the output of an earlier build, kept beside the recording.
+        found = tfds_folder.candidates(source)
+        return any(source in (folder, folder.parent) or not tfds_folder.built_by_us(folder) for folder in found)
 
     def list_episodes(self) -> list[EpisodeRef]:
         self._folder = tfds_folder.find(self.source)

@@ -132,15 +132,16 @@ class RobomimicReader(Reader):
                 continue  # A second link to the same array.
             field = f"source_{field}" if field in taken else field
             taken[field] = array
+            is_step_field = top in _FIELDS or (key in ("states", "daction") and array.size)
             if key == "states" and self._states_vary:
                 columns[key] = LeftOut("its width differs between demos")
-            elif top not in _FIELDS and (array.shape or ())[:1] != (rows,):
+            elif not is_step_field and (array.shape or ())[:1] != (rows,):
                 columns[key] = LeftOut("it does not have a row for each step")
             else:
                 wanted = self.options.wants(field) or field in ("is_first", "is_last")
                 column = hdf5.column(location, array, key=key, wanted=wanted)
-                is_numbers = isinstance(column, Column) and column.kind == "tensor"
-                columns[field] = _as_rlds(column, demo) if is_numbers else column
+                is_read = isinstance(column, Column) and wanted
+                columns[field] = _as_rlds(column, demo) if is_read else column
         return columns
 
 
@@ -184,6 +185,10 @@ def _as_rlds(column: Any, demo: h5py.Group) -> Column:
         changes = {"values": values.astype(bool), "warnings": [*column.warnings, *early]}
     elif key == "actions" and hdf5.scalar(demo, "num_samples") not in (None, len(values)):
         changes = {"warnings": [*column.warnings, "its rows are all kept, though num_samples gives another count"]}
+    elif key == "obs/agentview_rgb" and not {"env_args", "problem_info"} & set(demo.parent.attrs):
+        changes = {
+            "warnings": ["named as in LIBERO, but with none of its attributes: kept as saved, maybe upside down"]
+        }
     elif key.startswith("states/"):
         changes = {"warnings": [*column.warnings, "Isaac Lab saves this after the step's action, not before it"]}
     return dataclasses.replace(column, **changes)

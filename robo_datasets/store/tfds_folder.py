@@ -104,7 +104,7 @@ def fingerprints(folder: UPath, shards: Iterable[ShardFile]) -> dict[ShardFile, 
 def read_info(folder: UPath) -> Info:
     file = folder / DATASET_INFO
     info = _parse(file, files.read_json(file), dataset_info_pb2.DatasetInfo())
-    if "tfrecord" not in (info.file_format or "tfrecord", *info.alternative_file_formats):
+    if "tfrecord" not in (info.file_format.lower() or "tfrecord", *info.alternative_file_formats):
         raise Error(
             f"{file} gives the file format {info.file_format!r}, and only TFRecord can be read. "
             "Convert it with `tfds convert_format`."
@@ -244,7 +244,7 @@ def _field(name: str, feature: Any) -> Field | str:
     dtype = TEXT if content.dtype in ("string", "object") else content.dtype
     shape = tuple(content.shape.dimensions)
     if dtype not in DTYPES:
-        return f"its type, {dtype}, is not supported"
+        return f"its type, {dtype!r}, is not supported"
     if kind == "image":
         return Field(name, dtype, shape, "jpeg" if content.encoding_format.lower() == "jpeg" else "png", doc)
     if min(shape, default=1) < 1:
