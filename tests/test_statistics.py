@@ -155,7 +155,10 @@ def test_bad_requests(built):
 
 def test_saving_and_pickling_are_exact(built, tmp_path):
     stats = rd.statistics(built[0])
-    stats = rd.Statistics({**stats, "state": stats["reward"]})  # A field that has one of openpi's names.
+    stats = dict(stats)
+    # Fields that have openpi's names, with and without the field that the name usually stands for.
+    stats["state"], stats["actions"] = stats["reward"], stats.pop("action")
+    stats = rd.Statistics(stats)
     stats.save(tmp_path / "new folder/é.json")
     for copy in rd.Statistics.load(tmp_path / "new folder/é.json"), pickle.loads(pickle.dumps(stats)):
         assert list(copy) == list(stats)

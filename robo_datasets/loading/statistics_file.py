@@ -1,6 +1,7 @@
 """Reads and writes statistics in the layout of openpi's norm_stats.json.
 
-Our files add `min`, `max` and the field's own name to each entry. openpi passes over keys that it does not know.
+Our files add `min` and `max`, and mark a field that is itself called `state` or `actions` so that it keeps that name.
+openpi passes over keys that it does not know.
 """
 
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ OPENPI_NAMES = {"observation/state": "state", "action": "actions"}
 
 _OPENPI_KEYS = ("mean", "std", "q01", "q99")
 _KEYS = (*_OPENPI_KEYS, "min", "max")
+_OWN_NAME = "keep_name"
 
 
 def file_at(location: files.Location) -> UPath:
@@ -32,8 +34,10 @@ def to_json(stats: Mapping[str, FieldStatistics], *, openpi_only: bool = False) 
     entries = {}
     for name, field in stats.items():
         entry = {key: getattr(field, key) for key in (_OPENPI_KEYS if openpi_only else _KEYS)}
+        if name in OPENPI_NAMES.values():
+            entry[_OWN_NAME] = True
         alias = OPENPI_NAMES.get(name, name)
-        entries[name if alias in stats else alias] = entry if openpi_only else {"field": name, **entry}
+        entries[name if alias in stats else alias] = entry
     content = msgspec.json.encode({"norm_stats": entries}, enc_hook=lambda values: values.tolist())
     return msgspec.json.format(content, indent=2) + b"\n"
 
@@ -50,7 +54,7 @@ def read(file: UPath) -> dict[str, FieldStatistics]:
         )
     our_names = {theirs: ours for ours, theirs in OPENPI_NAMES.items() if ours not in entries}
     return {
-        str(entry.get("field", our_names.get(key, key))): _parse(entry, where=f"{file}, {key!r}")
+        key if entry.get(_OWN_NAME) else our_names.get(key, key): _parse(entry, where=f"{file}, {key!r}")
         for key, entry in entries.items()
     }
 
