@@ -9,7 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 from upath import UPath
 
@@ -45,6 +45,14 @@ def is_local(file: UPath) -> bool:
 def resolved(file: UPath) -> UPath:
     """Follows symbolic links, where there can be any."""
     return path(os.path.realpath(str(file))) if is_local(file) else file
+
+
+def canonical(location: Location) -> UPath:
+    """Returns one spelling of a source, whichever links lead to its folder. A file keeps its name."""
+    source = path(location)
+    if not is_local(source):
+        return source
+    return resolved(source) if source.is_dir() else resolved(source.parent) / source.name
 
 
 def inside(folder: UPath, relative: str) -> UPath:
@@ -164,7 +172,7 @@ def sizes(folder: UPath) -> dict[str, int]:
 def open_source(location: Location) -> BinaryIO:
     """Opens a source file for seeking and reading, refusing a Git LFS pointer by name."""
     file = path(location)
-    stream = cast(BinaryIO, file.open("rb"))
+    stream = file.open("rb")
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(stream)
         refuse_lfs_pointer(stream.read(len(_LFS_POINTER)), str(file))

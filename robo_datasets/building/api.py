@@ -63,10 +63,11 @@ def build(
     assert isinstance(recipe, Builder)
     if (target.name, target.config) == (recipe.name, recipe.builder_config_name):
         return type(recipe)(data_dir=target.data_dir, config=recipe.builder_config)
-    built: type[Builder] = type(Recording)(
-        "Built", (Recording,), {"name": target.name, "VERSION": target.version, "__module__": __name__}
-    )
-    return built(data_dir=target.data_dir)
+
+    class Renamed(Recording):
+        name, VERSION = target.name, target.version
+
+    return Renamed(data_dir=target.data_dir)
 
 
 def make_request(
@@ -80,24 +81,7 @@ def make_request(
 ) -> engine.Request:
     root = locate.data_root(data_dir)
     # The recipe looks where no dataset is, so that a damaged one does not keep it from being replaced.
-    nowhere = root / WORK_FOLDER
-    recipe: Builder | None
-    if isinstance(dataset, Builder):
-        recipe = dataset
-    elif isinstance(dataset, type):
-        recipe = dataset(data_dir=nowhere)
-    else:
-        recipe = catalogue.registered(dataset, nowhere) if isinstance(dataset, str) else None
-        is_path = "://" in str(dataset) or files.path(dataset).exists()
-        if recipe and is_path and name and source is None:
-            raise SetupError(
-                f"{dataset!r} is both a registered dataset and a path. Write ./{dataset} for the path, or give the "
-                "registered dataset its --source."
-            )
-        if recipe is None:
-            _check_recording(dataset, is_path=is_path, name=name, source=source)
-            recipe, source = Recording(data_dir=nowhere), dataset
-
+    recipe, source = _recipe_and_source(dataset, source, name, data_dir=root / WORK_FOLDER)
     version = str(recipe.version)
     if name is None or (name == recipe.name and not isinstance(recipe, Recording)):
         target = Target(root, recipe.name, recipe.builder_config_name, version)
@@ -115,16 +99,29 @@ def make_request(
     )
 
 
-def _check_recording(path: files.Location, *, is_path: bool, name: str | None, source: files.Location | None) -> None:
+def _recipe_and_source(
+    dataset: Any, source: files.Location | None, name: str | None, *, data_dir: files.Location
+) -> tuple[Builder, files.Location | None]:
+    if isinstance(dataset, Builder | type):
+        return dataset(data_dir=data_dir) if isinstance(dataset, type) else dataset, source
+    is_path = "://" in str(dataset) or files.path(dataset).exists()
+    if isinstance(dataset, str) and (builder := catalogue.registered(dataset, data_dir)):
+        if is_path and name and source is None:
+            raise SetupError(
+                f"{dataset!r} is both a registered dataset and a path. Write ./{dataset} for the path, or give the "
+                "registered dataset its --source."
+            )
+        return builder, source
     if not is_path:
-        if isinstance(path, str) and locate.split_name(path):
-            error = unknown("dataset or path", path, catalogue.full_names())
+        if isinstance(dataset, str) and locate.split_name(dataset):
+            error = unknown("dataset or path", dataset, catalogue.full_names())
             raise SetupError(f"{error} For a builder of your own, add --imports MODULE.")
-        raise SetupError(f"The source {files.path(path)} does not exist. Check the path.")
+        raise SetupError(f"The source {files.path(dataset)} does not exist. Check the path.")
     if source is not None:
-        raise SetupError(f"Both {path} and --source give a recording. Use --source only with a registered dataset.")
+        raise SetupError(f"Both {dataset} and --source give a recording. Use --source only with a registered dataset.")
     if name is None:
-        raise SetupError(f"The dataset from {path} needs a name. Add --name NAME.")
+        raise SetupError(f"The dataset from {dataset} needs a name. Add --name NAME.")
+    return Recording(data_dir=data_dir), dataset
 
 
 def _downloads_folder(root: files.Location) -> str:

@@ -23,7 +23,7 @@ from robo_datasets.store.manifest import DATASET_INFO
 _CACHED = ("info", "_example_specs")
 
 
-class Builder(Recipe, tfds.core.dataset_builder.FileReaderBuilder, skip_registration=True):
+class Builder(Recipe, tfds.core.dataset_builder.FileReaderBuilder, skip_registration=True):  # type: ignore[call-arg]
     """Subclass it with `list_episodes` and `read_episode`. Defining `MyRobot` registers the dataset `my_robot`."""
 
     VERSION = "1.0.0"
@@ -46,7 +46,7 @@ class Builder(Recipe, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
         return {key: value for key, value in vars(self).items() if key not in _CACHED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     @functools.cached_property
     def info(self) -> tfds.core.DatasetInfo:
@@ -112,7 +112,7 @@ class Builder(Recipe, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
 
     def _forget_info(self) -> None:
         for key in _CACHED:
-            vars(self).pop(key, None)
+            self.__dict__.pop(key, None)
         if str(self.data_dir).startswith("s3://"):
             fsspec.filesystem("s3").invalidate_cache()
 

@@ -103,13 +103,7 @@ def dry_run(request: Request) -> str:
 
 def _source(request: Request) -> UPath | None:
     location = request.source if request.source is not None else _default_source(request)
-    if location is None:
-        return None
-    source = files.path(location)
-    # One spelling for each source, so that reaching it through a link does not make it another. A file keeps its name.
-    if files.is_local(source):
-        return files.resolved(source) if source.is_dir() else files.resolved(source.parent) / source.name
-    return source
+    return None if location is None else files.canonical(location)
 
 
 def _default_source(request: Request) -> files.Location | None:

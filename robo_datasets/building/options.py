@@ -3,8 +3,10 @@
 import dataclasses
 import numbers
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 from robo_datasets import limits
 from robo_datasets.errors import SetupError, unknown
@@ -31,7 +33,7 @@ class BuildOptions(ReadOptions):
     @classmethod
     def parse(cls, **given: Any) -> "BuildOptions":
         """Takes each option as the command line spells it, or as Python would."""
-        parsers = {
+        parsers: dict[str, Callable[[Any], Any]] = {
             "episodes": lambda choice: str(EpisodeRanges.parse(choice)),
             "fields": _parse_names,
             "bgr": _parse_names,
@@ -89,8 +91,8 @@ def _parse_names(names: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def _parse_size(size: str | Sequence[int]) -> tuple[int, int]:
-    parts = size.lower().split("x") if isinstance(size, str) else list(size) if isinstance(size, Sequence) else []
-    if len(parts) != 2 or not all(str(part).strip().isdecimal() and int(part) > 0 for part in parts):
+    parts = size.lower().split("x") if isinstance(size, str) else [str(side) for side in np.ravel(size)]
+    if len(parts) != 2 or not all(part.strip().isdecimal() and int(part) > 0 for part in parts):
         raise SetupError(f"Cannot read {size!r} as a size. Give the height and width, as in --resize 224x224.")
     height, width = map(int, parts)
     limits.check_frame("--resize", (height, width))

@@ -174,7 +174,8 @@ def _watch(work: Callable[[], None], signals: Signals, show: Callable[[], None])
 
     def target() -> None:
         try:
-            outcome.set_result(work())
+            work()
+            outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
 

@@ -51,7 +51,7 @@ def info_text(name: files.Location, *, data_dir: files.Location | None, check: b
     lines = [f"{manifest.full_name} {manifest.version} in {found}", f"  {'source':<10} {manifest.source.path}"]
     lines += [*_fact_lines(manifest.rate_hz, manifest.robot, manifest.license), *report.body_lines(manifest)]
     if check:
-        findings = [f"  {f.field or f.kind}: {f.text} (episodes {listed(f.episodes)})" for f in _findings(found)]
+        findings = [f"  {f.text} (episodes {listed(f.episodes)})" for f in _findings(found)]
         lines += ["Findings", *(findings or ["  none"])]
     return "\n".join([*lines, *_citation_lines(manifest.citation), *report.load_lines(manifest, found)])
 

@@ -52,7 +52,7 @@ class Builder(rd.Builder):
             return str(manager.download(URL))
         except Exception as error:  # The download manager passes on its own errors, the network's and the disk's.
             raise SetupError(
-                f"Could not download {URL} ({describe(error)}). Try again, or give a copy with --source or --manual_dir."
+                f"Could not download {URL} ({describe(error)}). Try again, or give a copy with --source."
             ) from error
 
     def list_episodes(self, source: UPath) -> list[rd.EpisodeRef]:

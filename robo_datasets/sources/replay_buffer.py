@@ -72,8 +72,8 @@ class ReplayBufferReader(Reader):
         return episodes
 
     def read_episode(self, episode: EpisodeRef) -> Episode:
-        _, start, stop = episode.location
-        columns = {field: _column(array, int(start), int(stop)) for field, array in self._arrays.items()}
+        start, stop = map(int, episode.location[1:])
+        columns = {field: _column(array, start, stop) for field, array in self._arrays.items()}
         return {**columns, **self._left_out}
 
     def _find_tree(self) -> Tree:

@@ -94,4 +94,5 @@ def resize(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
     # Channels go one by one unless they are RGB: Pillow would take a fourth for alpha and weigh the others by it.
     planes = [frame] if frame.shape[2] == 3 else list(np.moveaxis(frame, 2, 0))
-    return np.dstack([Image.fromarray(plane).resize(size[::-1], Image.Resampling.BILINEAR) for plane in planes])
+    resized = (Image.fromarray(plane).resize(size[::-1], Image.Resampling.BILINEAR) for plane in planes)
+    return np.dstack([np.asarray(plane) for plane in resized])

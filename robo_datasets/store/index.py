@@ -108,7 +108,8 @@ def locate_steps(
     record: bytes, spans: Mapping[str, wire.Span], fields: Sequence[Field]
 ) -> tuple[int, list[np.ndarray]]:
     """Returns a parsed record's steps, which every field must agree on, and the bounds of each field's blocks."""
-    counts, bounds = [], []
+    counts: list[int] = []
+    bounds = []
     for field in fields:
         count, edges = blocks.locate(field, record, spans.get(STEPS + field.name, wire.Span(None, 0, 0)))
         if counts and count != counts[0]:

@@ -1,6 +1,7 @@
 """TFRecord framing: a length, its checksum, the data, and the data's checksum."""
 
 import dataclasses
+import hashlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
@@ -19,6 +20,18 @@ class Record:
     offset: int  # Of the data in its file, past the header.
     data: bytes
     crc: int  # As the footer holds it.
+
+
+class HashingReader:
+    """Hashes a stream as it is read, so that a shard is read once."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self.digest, self.tell, self._stream = hashlib.sha256(), stream.tell, stream
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(size)
+        self.digest.update(data)
+        return data
 
 
 def crc(data: bytes) -> int:

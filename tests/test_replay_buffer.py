@@ -1,0 +1,138 @@
+import json
+import pickle
+import shutil
+
+import imagecodecs
+import numpy as np
+import pytest
+import zarr
+from numcodecs import Delta, Zlib
+from source_files import is_published, pusht_arrays, write_pusht, write_zarr
+from toy import read_with_tfds
+
+import robo_datasets as rd
+
+
+def build(source, **options):
+    return read_with_tfds(rd.build(source, name="mine", data_dir=source.parent / "data", **options).data_dir)
+
+
+def edit_metadata(array, **changes):
+    file = array / ".zarray"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},  # The Blosc fast path; each of the others goes through zarr.
+        {"compressors": Zlib()},
+        {"compressors": None, "order": "F"},
+        {"filters": [Delta("u1")], "rows": 1},
+        {"chunks": (3, 5, 8, 2)},
+        {"chunk_key_encoding": {"name": "v2", "separator": "/"}},
+        {"zarr_format": 3},
+        {"zarr_format": 3, "rows": 2, "shards": (6, 8, 8, 3)},
+    ],
+    ids=str,
+)
+def test_every_layout_gives_the_same_frames(tmp_path, layout):
+    frames = pusht_arrays(13, dtype=np.uint8)["img"]
+    records = build(write_zarr(tmp_path / "x.zarr", {"img": frames}, [5, 1, 7], **layout), num_shards=1)
+    assert [len(record["is_last"]) for record in records] == [5, 1, 7]
+    np.testing.assert_array_equal(np.concatenate([record["observation/img"] for record in records]), frames)
+
+
+def test_a_zipped_umi_recording_needs_no_codec_set_up(tmp_path):
+    frames = pusht_arrays(5, dtype=np.uint8, side=16)["img"]
+    pose = np.arange(15, dtype=np.float32).reshape(5, 3)
+    tree = write_zarr(tmp_path / "tree", {"camera0_rgb": frames, "robot0_eef_pos": pose}, [2, 3], rows=1)
+    codec = {"id": "imagecodecs_jpegxl", "level": 99, "lossless": False, "numthreads": 1, "retired_setting": None}
+    edit_metadata(tree / "data/camera0_rgb", compressor=codec)
+    encoded = [imagecodecs.jpegxl_encode(frame, level=99) for frame in frames]
+    for number, content in enumerate(encoded):
+        (tree / f"data/camera0_rgb/{number}.0.0.0").write_bytes(content)
+    shutil.make_archive(tmp_path / "cup.zarr", "zip", tree)
+    first, second = build(tmp_path / "cup.zarr.zip")
+    assert "action" not in first
+    np.testing.assert_array_equal(second["observation/robot0_eef_pos"], pose[2:])
+    np.testing.assert_array_equal(
+        second["observation/camera0_rgb"], [imagecodecs.jpegxl_decode(e) for e in encoded[2:]]
+    )
+
+
+def test_a_real_robots_buffer_keeps_its_clock_and_turns_its_frames(tmp_path):
+    frames = np.random.default_rng(0).integers(0, 256, (4, 3, 8, 6), dtype=np.uint8)
+    clock = 1_700_000_000.25 + np.arange(4) / 8
+    tree = write_zarr(tmp_path / "x.zarr", {"head_camera": frames, "timestamp": clock}, [1, 3])
+    zarr.open_group(tree).create_array("meta/seeds", data=np.arange(2))
+    _, second = build(tree)
+    np.testing.assert_array_equal(second["observation/head_camera"], frames[1:].transpose(0, 2, 3, 1))
+    assert second["timestamp"].tolist() == [0, 0.125, 0.25]
+    assert second["episode_metadata/timestamp_origin_ns"] == 1_700_000_000_375_000_000
+    notes = rd.info("mine", data_dir=tmp_path / "data")["notes"]
+    assert [note["field"] for note in notes if note["kind"] == "left out"] == ["meta/seeds"]
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_missing_chunk_is_zeros_only_on_request(tmp_path, zarr_format):
+    arrays = pusht_arrays(13)
+    arrays["img"][8:12] = 0
+    tree = write_zarr(tmp_path / "x.zarr", arrays, [5, 1, 7], zarr_format=zarr_format, empty_chunks=False)
+    with pytest.raises(rd.Error, match=r"episode_2.*data/img/(c/)?2.0.0.0 is missing.*--allow-missing-chunks"):
+        build(tree)
+    assert not is_published(tmp_path)
+    assert len(build(tree, skip_bad=True)) == 2
+    records = build(tree, allow_missing_chunks=True, overwrite=True)
+    np.testing.assert_array_equal(records[2]["observation/img"], arrays["img"][6:])
+
+
+def truncate_chunk(tree):
+    chunk = tree / "data/img/2.0.0.0"
+    chunk.write_bytes(chunk.read_bytes()[:-9])
+
+
+def link_out(tree):
+    (tree / "data/action/0.0").rename(tree.parent / "elsewhere")
+    (tree / "data/action/0.0").symlink_to(tree.parent / "elsewhere")
+
+
+def set_ends(*ends):
+    return lambda tree: zarr.open_array(tree / "meta/episode_ends").__setitem__(slice(None), ends)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (truncate_chunk, r"episode_2.*chunk 2\.0\.0\.0 is truncated"),
+        (lambda tree: edit_metadata(tree / "data/state", shape=[12, 5]), r"data/state has 12 steps but .* 13"),
+        (lambda tree: (tree / "data/state/.zarray").write_text("{"), r"state/\.zarray is not valid JSON"),
+        (lambda tree: (tree / "data/state/.zarray").write_text("[]"), r"does not describe an array"),
+        (lambda tree: (tree / "data/state/.zarray").unlink(), r"data/state has chunks but no \.zarray"),
+        (lambda tree: (tree / "data/state/0.0").write_text("version https://git-lfs.x/v1"), "git lfs pull"),
+        (lambda tree: shutil.copytree(tree, tree.with_name("y.zarr")), "several replay buffers"),
+        (set_ends(5, 5, 13), r"episode_1.*no steps"),
+        (set_ends(5, 4, 13), r"falls at episode 1"),
+        (link_out, "outside the source folder"),
+    ],
+)
+def test_damage_is_named(tmp_path, damage, message):
+    write_pusht(tmp_path / "source/x.zarr")
+    damage(tmp_path / "source/x.zarr")
+    with pytest.raises(rd.Error, match=message):
+        build(tmp_path / "source")
+    assert not is_published(tmp_path)
+
+
+def test_a_pickled_array_is_never_loaded(tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return open, (str(tmp_path / "unpickled"), "w")
+
+    write_pusht(tmp_path / "x.zarr", [4])
+    edit_metadata(tmp_path / "x.zarr/data/state", dtype="|O", compressor=None, filters=[{"id": "pickle"}])
+    (tmp_path / "x.zarr/data/state/0.0").write_bytes(pickle.dumps(Marker()))
+    with pytest.raises(rd.Error, match="data/state uses the codec 'pickle'"):
+        build(tmp_path / "x.zarr")
+    assert len(build(tmp_path / "x.zarr", fields=["action"])) == 1
+    assert not (tmp_path / "unpickled").exists()
