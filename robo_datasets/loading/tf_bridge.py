@@ -48,6 +48,7 @@ def as_dataset(
 
     unconverted = tf.autograph.experimental.do_not_convert
     options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False  # The loader reads ahead already, and by a known amount.
     policy = tf.data.experimental.AutoShardPolicy
     options.experimental_distribute.auto_shard_policy = policy.OFF if sharded else policy.DATA
     return (
