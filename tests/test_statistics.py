@@ -149,6 +149,8 @@ def test_bad_requests(built):
     ]:
         with pytest.raises(rd.Error, match=message):
             rd.statistics(folder, **options)
+    with pytest.raises(rd.Error, match="a dataset's name, or rd.windows"):
+        rd.statistics(rd.episodes(folder))
     with pytest.raises(rd.Error, match="their own split"):
         rd.statistics(rd.windows(folder, length=2), split="eval")
 

@@ -1,10 +1,12 @@
 """Statistics of each dimension, over a dataset's steps or over windows after their transforms."""
 
 import math
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from upath import UPath
 
 from robo_datasets import files, progress
 from robo_datasets.errors import SetupError, counted, unknown
@@ -77,9 +79,11 @@ def statistics(
         if (split, data_dir, episodes) != (None, None, None):
             raise SetupError("Windows have their own split, data_dir and episodes. Give those to rd.windows instead.")
         pooled = _pool_windows(source, fields)
-    else:
+    elif isinstance(source, str | os.PathLike | UPath):
         dataset = Dataset(source, data_dir)
         pooled = _pool_steps(dataset, dataset.select(split or "train", episodes), fields)
+    else:
+        raise SetupError(f"Cannot take statistics of a {type(source).__name__}. Give a dataset's name, or rd.windows.")
     for name, accumulator in pooled.items():
         if (left_out := accumulator.left_out).any():
             warnings.warn(

@@ -54,7 +54,7 @@ def read(file: UPath) -> dict[str, FieldStatistics]:
         )
     our_names = {theirs: ours for ours, theirs in OPENPI_NAMES.items() if ours not in entries}
     return {
-        key if entry.get(_OWN_NAME) else our_names.get(key, key): _parse(entry, where=f"{file}, {key!r}")
+        key if entry.get(_OWN_NAME) or key not in our_names else our_names[key]: _parse(entry, where=f"{file}, {key!r}")
         for key, entry in entries.items()
     }
 
