@@ -3,6 +3,8 @@
 A pickle would not do: it names a module's function without its code, and stamps a Keras model with the time.
 """
 
+import contextlib
+import dis
 import functools
 import hashlib
 import sys
@@ -46,7 +48,7 @@ def _parts(value: Any) -> Iterator[object]:
         yield value.__code__
         yield from (value.__defaults__, value.__kwdefaults__, *_closure(value))
         if not _in_library(value.__module__):
-            yield from (value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__)
+            yield from _globals(value)
     elif isinstance(value, types.MethodType):
         yield from (value.__func__, value.__self__)
     elif isinstance(value, functools.partial):
@@ -77,11 +79,13 @@ def _state(value: Any) -> Iterator[object]:
     elif hasattr(kind, "requires_grad"):  # A PyTorch tensor.
         yield value.detach().cpu().float().numpy()
     elif hasattr(kind, "__array__"):
-        yield np.asarray(value)
+        with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # A symbolic tensor has no values.
+            yield np.asarray(value)
     elif hasattr(value, "__wrapped__"):  # A cached or compiled function.
         yield value.__wrapped__
-    elif not _in_library(kind.__module__):
-        yield getattr(value, "__dict__", None)
+    else:
+        attributes, is_own = getattr(value, "__dict__", {}), not _in_library(kind.__module__)
+        yield {name: held for name, held in attributes.items() if is_own or isinstance(held, np.ndarray)}
 
 
 def _closure(function: types.FunctionType) -> Iterator[object]:
@@ -94,15 +98,25 @@ def _methods(kind: type) -> list[object]:
     return [member for member in vars(kind).values() if isinstance(member, types.FunctionType)]
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _globals(function: types.FunctionType) -> Iterator[object]:
+    """Yields the globals that the function uses, and what it may take from those that are the user's modules."""
+    instructions = list(_instructions(function.__code__))
+    attributes = [each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+    for name in (each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
+        yield (value := function.__globals__.get(name))
+        if isinstance(value, types.ModuleType) and not _in_library(value.__name__):
+            yield from map(vars(value).get, attributes)
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from _instructions(constant)
 
 
 def _in_library(module_name: str | None) -> bool:
-    if module_name in sys.builtin_module_names:
+    if (module_name or "").partition(".")[0] in (*sys.builtin_module_names, "robo_datasets"):
         return True
     file = getattr(sys.modules.get(module_name or ""), "__file__", None)
     return (file or "").startswith(_LIBRARY_FOLDERS)
