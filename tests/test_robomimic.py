@@ -143,6 +143,7 @@ def test_libero_is_turned_upright_and_each_frame_gets_the_action_that_follows_it
     np.testing.assert_array_equal(first["reward"], np.float32([0, 0, 1]), strict=True)
     assert first["is_terminal"].tolist() == [False, False, True]
     assert second["language_instruction"].tolist() == [b"pick up the bowl"] * 3
+    assert built.manifest.rate_hz == 20
     assert "shifted by one step" in built.report
     assert ("upright" in built.report) == (convention == "opengl")
     assert "left out: states: its width differs" in built.report

@@ -111,11 +111,14 @@ def _filled(states: h5py.Dataset, actions: h5py.Dataset) -> list[int]:
     """Returns the slots that were written to. No count is stored, and the others read as zeros."""
     if not states.id.get_storage_size():
         return []
-    return [
-        slot
-        for slot, action in enumerate(hdf5.read(actions))
-        if action.any() or any(slab.any() for slab in hdf5.slabs(states, slot))
-    ]
+    filled, follows_blank = [], False
+    for slot, action in enumerate(hdf5.read(actions)):
+        # Slots fill in order, so after a blank one the two ends tell. That spares reading gigabytes of zeros.
+        frames = (states[slot, end] for end in (0, -1)) if follows_blank else hdf5.slabs(states, slot)
+        follows_blank = not (action.any() or any(part.any() for part in frames))
+        if not follows_blank:
+            filled.append(slot)
+    return filled
 
 
 def _holds_levels(frame: np.ndarray) -> bool:

@@ -52,9 +52,7 @@ class RldsReader(Reader):
                 raise _surplus(location, 0)
             error = None if mark else f"{location} is missing. Copy it in, or choose other episodes with --episodes."
             episodes += [
-                EpisodeRef(
-                    shard.episode_id(i), (location, i, shard.records), shard.split, fingerprint=mark, error=error
-                )
+                EpisodeRef(shard.episode_id(i), (location, i, shard.records), shard.split, None, mark, error=error)
                 for i in range(shard.records)
             ]
         return episodes
@@ -84,20 +82,13 @@ class RldsReader(Reader):
         """Lists through the index, which keeps source order and joins the records of a long episode."""
         dataset = self._dataset()
         facts = dataset.manifest
-        self.rate_hz, self.robot, self.license, self.citation = (
-            facts.rate_hz,
-            facts.robot,
-            facts.license,
-            facts.citation,
-        )
+        self.rate_hz, self.robot = facts.rate_hz, facts.robot
+        self.license, self.citation = facts.license, facts.citation
         mark = files.fingerprint(self._folder / manifest.MANIFEST)
+        location, lengths = str(self._folder), dataset.lengths.tolist()
         return [
-            EpisodeRef(
-                dataset.metadata(i)["episode_id"], (str(self._folder), i), dataset.split_of(i), steps, mark, number
-            )
-            for i, (steps, number) in enumerate(
-                zip(dataset.lengths.tolist(), dataset.episode_indices.tolist(), strict=True)
-            )
+            EpisodeRef(dataset.metadata(i)["episode_id"], (location, i), dataset.split_of(i), lengths[i], mark, number)
+            for i, number in enumerate(dataset.episode_indices.tolist())
         ]
 
     def _read_ours(self, episode: EpisodeRef) -> Episode:
@@ -150,12 +141,10 @@ def _column(field: Field, record: bytes, spans: dict[str, wire.Span]) -> Column:
     data = memoryview(record)[span.start : span.stop]
 
     def values() -> np.ndarray:
-        size = (
-            blocks.locate(field, record, span)[0]
-            * field.size
-            * (1 if field.is_text else np.dtype(field.dtype).itemsize)
+        steps, _ = blocks.locate(field, record, span)
+        limits.check(
+            f"bytes in {field.name!r}", steps * field.size * np.dtype(field.dtype).itemsize, limits.CHUNK_BYTES
         )
-        limits.check(f"bytes in {field.name!r}", size, limits.CHUNK_BYTES)
         return blocks.decode(field, data)
 
     if not field.is_image:

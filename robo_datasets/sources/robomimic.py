@@ -43,7 +43,7 @@ class RobomimicReader(Reader):
             try:
                 with hdf5.open_file(location) as root:
                     if isinstance(hdf5.get(root, "data"), h5py.Group):
-                        episodes += self._list_demos(root, EpisodeRef(name, location, fingerprint=mark), survey)
+                        episodes += self._list_demos(root, name, location, mark, survey)
                     else:
                         others.append(name)
             except Error as error:
@@ -55,16 +55,14 @@ class RobomimicReader(Reader):
         if others:
             self.notes.append(f"Left out {counted(len(others), 'file')} with no group 'data': {listed(others)}.")
         if len(survey.rates) > 1:
-            self.notes.append(
-                f"The files differ in rate ({listed(sorted(map(str, survey.rates)))}), so none is stored."
-            )
+            self.notes.append(f"The files' rates differ ({listed(sorted(map(str, survey.rates)))}); none is stored.")
         self.rate_hz = survey.rates.pop() if len(survey.rates) == 1 else None
         self.robot = survey.robots.pop() if len(survey.robots) == 1 else None
         self._states_vary = len(survey.state_shapes) > 1
         self._attributes = {name for name, _ in survey.attributes or ()}
         return episodes
 
-    def _list_demos(self, root: h5py.File, file: EpisodeRef, survey: "_Survey") -> list[EpisodeRef]:
+    def _list_demos(self, root: h5py.File, stem: str, location: str, mark: str, survey: "_Survey") -> list[EpisodeRef]:
         data = hdf5.get(root, "data")
         limits.check("demos", len(data), limits.EPISODES)
         steps: dict[str, int | None] = {}
@@ -78,7 +76,7 @@ class RobomimicReader(Reader):
                 steps[name] = _rows(demo, name) - robomimic_file.is_libero(data, demo)
                 survey.add_demo(demo)
             except Error as error:
-                steps[name], errors[name] = None, f"{file.file}: {error}"
+                steps[name], errors[name] = None, f"{location}: {error}"
         splits, notes = robomimic_file.splits(root, list(steps))
         notes += [f"left out, as they are arrays and not demos: {listed(others)}"] if others else []
         notes += [] if steps else ["it has no demos"]
@@ -89,16 +87,9 @@ class RobomimicReader(Reader):
             notes.append("its attribute env_args is not JSON, so its rate and robot are unknown")
         survey.rates.add(rate)
         survey.robots.add(robot)
-        self.notes += [f"{file.id}: {note}." for note in notes]
+        self.notes += [f"{stem}: {note}." for note in notes]
         return [
-            EpisodeRef(
-                f"{file.id}/{name}",
-                (file.file, name),
-                splits.get(name),
-                count,
-                file.fingerprint,
-                error=errors.get(name),
-            )
+            EpisodeRef(f"{stem}/{name}", (location, name), splits.get(name), count, mark, error=errors.get(name))
             for name, count in steps.items()
         ]
 
@@ -186,9 +177,7 @@ def _as_rlds(column: Any, demo: h5py.Group) -> Column:
     elif key == "actions" and hdf5.scalar(demo, "num_samples") not in (None, len(values)):
         changes = {"warnings": [*column.warnings, "its rows are all kept, though num_samples gives another count"]}
     elif key == "obs/agentview_rgb" and not {"env_args", "problem_info"} & set(demo.parent.attrs):
-        changes = {
-            "warnings": ["named as in LIBERO, but with none of its attributes: kept as saved, maybe upside down"]
-        }
+        changes = {"warnings": ["named as in LIBERO, but without its attributes: kept as saved, maybe upside down"]}
     elif key.startswith("states/"):
         changes = {"warnings": [*column.warnings, "Isaac Lab saves this after the step's action, not before it"]}
     return dataclasses.replace(column, **changes)

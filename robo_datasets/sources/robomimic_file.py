@@ -10,6 +10,7 @@ from robo_datasets import files
 from robo_datasets.errors import Error, counted, listed
 from robo_datasets.sources import hdf5
 
+_LIBERO_HZ = 20.0
 _HELD_OUT = ("valid", "val", "eval", "test")  # A demo in several masks goes to the first of them, never to train.
 
 
@@ -39,7 +40,7 @@ def instruction(data: h5py.Group, demo: h5py.Group) -> str | None:
 def rate_and_robot(data: h5py.Group) -> tuple[float | None, str | None]:
     """Reads them from `env_args`, as robosuite and Isaac Lab write it."""
     settings = _json_attribute(data, "env_args")
-    rate = robot = None
+    rate, robot = _LIBERO_HZ if "problem_info" in data.attrs else None, None
     match settings:
         case {"env_kwargs": {"control_freq": int(hertz) | float(hertz)}} if 0 < hertz < 1e6:
             rate = float(hertz)
