@@ -70,7 +70,7 @@ def test_smooth_frames_are_filtered_and_still_exact(tmp_path):
 
 @pytest.mark.parametrize(("side", "magic", "lossy"), [(128, b"\x89P", False), (130, b"\xff\xd8", True)])
 def test_large_video_frames_become_jpeg_and_the_report_says_so(tmp_path, side, magic, lossy):
-    frames = iter(np.full((2, side, side, 3), 90, np.uint8))
+    frames = np.full((2, side, side, 3), 90, np.uint8)
     folder = toy.build(tmp_path, [{"observation/image": rd.Column(frames, kind="video")}])
     assert [data[:2] for data in stored_frames(folder)] == [magic] * 2
     assert bool(notes(folder, "lossy")) == lossy

@@ -6,7 +6,7 @@ import imagecodecs
 import numpy as np
 import pytest
 import zarr
-from numcodecs import Delta, Zlib
+from numcodecs import BZ2, LZ4, LZMA, Delta, GZip, Zlib, Zstd
 from source_files import is_published, pusht_arrays, write_pusht, write_zarr
 from toy import read_with_tfds
 
@@ -26,7 +26,7 @@ def edit_metadata(array, **changes):
     "layout",
     [
         {},  # The Blosc fast path; each of the others goes through zarr.
-        {"compressors": Zlib()},
+        *({"compressors": codec()} for codec in (Zlib, GZip, BZ2, LZMA, LZ4, Zstd)),
         {"compressors": None, "order": "F"},
         {"filters": [Delta("u1")], "rows": 1},
         {"chunks": (3, 5, 8, 2)},

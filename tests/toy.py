@@ -16,7 +16,7 @@ def episode(steps, seed=0, size=(8, 12)):
     }
 
 
-def build(data_dir, episodes, *, name="toy", splits=None, rate_hz=10, **options):
+def build(data_dir, episodes, /, *, name="toy", splits=None, rate_hz=10, **options):
     """Builds a list of {field: column} and returns the folder. All are `train` unless `splits` lists sides."""
 
     class Toy(rd.Builder, skip_registration=True):

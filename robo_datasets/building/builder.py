@@ -29,9 +29,9 @@ class Builder(Recipe, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
     VERSION = "1.0.0"
 
     def __init_subclass__(cls, skip_registration: bool = False, **keywords: Any) -> None:
-        # Our own datasets reach TFDS through the registry's provider, under whichever module name they are imported.
-        is_ours = cls.__module__.startswith("robo_datasets.")
         name = cls.__dict__.get("name") or tfds.core.naming.camelcase_to_snakecase(cls.__name__)
+        # Our own datasets reach TFDS through the registry's provider, under whichever module name they are imported.
+        is_ours = cls.__module__.startswith(("robo_datasets.", *(f"{own}.{own}_" for own in registry.DATASETS)))
         if not (skip_registration or is_ours) and (name in registry.DATASETS or registry.belongs_to_tfds(name)):
             raise SetupError(f"The dataset name {name!r} is taken by TFDS or robo_datasets. Rename {cls.__name__}.")
         super().__init_subclass__(skip_registration=skip_registration or is_ours, **keywords)

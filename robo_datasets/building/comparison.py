@@ -16,9 +16,6 @@ from robo_datasets.store.fields import Field
 
 _FRAMES_AT_ONCE = 32
 _VALUES_AT_ONCE = 1 << 22
-# How far a stored JPEG may lie from the source's frame encoded afresh, as a share of what that encoding loses. Two
-# releases of the codec differ by far less; a neighbouring frame differs by more, even in a still scene.
-_JPEG_TOLERANCE = 0.25
 
 
 def compare(dataset: Dataset, position: int, recipe: Recipe, ref: EpisodeRef) -> dict[str, float]:
@@ -67,8 +64,8 @@ def _compare_frames(dataset: Dataset, position: int, episode: PreparedEpisode) -
             found = np.empty(pixels.shape, pixels.dtype)
             images.decode_into(data, found)
             if dataset.fields[name].lossy and copy is None:
-                again = images.decode(images.encode_jpeg(pixels))
-                matches = _mean_square(found, again) <= _JPEG_TOLERANCE * _mean_square(again, pixels)
+                # No bound on the error would do: in a still scene, the next frame is nearer than JPEG's own loss.
+                matches = np.array_equal(found, images.decode(images.encode_jpeg(pixels)))
                 worst[name] = min(worst.get(name, math.inf), _psnr(found, pixels))
             else:
                 matches = found.tobytes() == pixels.tobytes()
@@ -83,10 +80,6 @@ def _stored_frames(dataset: Dataset, position: int, name: str) -> Iterator[bytes
     return itertools.chain.from_iterable(dataset.read_encoded(position, name, *run) for run in runs)
 
 
-def _mean_square(one: np.ndarray, other: np.ndarray) -> float:
-    return float(np.mean(np.square(np.subtract(one, other, dtype=np.float32))))
-
-
 def _psnr(one: np.ndarray, other: np.ndarray) -> float:
-    error = _mean_square(one, other)
+    error = float(np.mean(np.square(np.subtract(one, other, dtype=np.float32))))
     return 10 * math.log10(255**2 / error) if error else math.inf

@@ -1,7 +1,6 @@
 """Reads rows of an untrusted zarr array (format 2 or 3), each chunk once, and never takes absence for zeros."""
 
 import itertools
-import json
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -11,7 +10,7 @@ import numpy as np
 
 from robo_datasets import files, limits
 from robo_datasets.errors import Error, SetupError
-from robo_datasets.sources import zarr_blosc
+from robo_datasets.sources import zarr_blosc, zarr_codecs
 from robo_datasets.sources.reader import PerThread
 from robo_datasets.sources.zarr_tree import Tree
 
@@ -20,12 +19,6 @@ METADATA_FILES = (".zarray", "zarr.json")
 _METADATA_BYTES = 16 << 20
 _CHUNKS_ACROSS = 1 << 16  # That one row may be cut into.
 _SLAB_BYTES = 8 << 20  # Small chunks are decoded together, since each call into zarr costs a millisecond.
-_IMAGE_CODECS = re.compile(r"imagecodecs_(jpegxl|jpeg2k|jpeg|png|webp|avif|qoi)")
-# Any other codec might run code from the file, as `pickle` does.
-_SAFE_CODECS = re.compile(
-    r"(numcodecs\.)?(blosc|zstd|zlib|gzip|bz2|lzma|lz4|delta|shuffle|fixedscaleoffset|quantize|bitround|astype|"
-    r"packbits|crc32c?|adler32|fletcher32|vlen-utf8|vlen-bytes|bytes|transpose|sharding_indexed)"
-)
 
 
 class ZarrArray:
@@ -75,12 +68,11 @@ class ZarrArray:
 
     def check(self) -> None:
         """Refuses an array that is unsafe or too large to read. Reading must not come before this."""
-        for codec in _codec_names({key: self._metadata.get(key) for key in ("compressor", "filters", "codecs")}):
-            if not (_SAFE_CODECS.fullmatch(codec) or _IMAGE_CODECS.fullmatch(codec)):
-                raise SetupError(
-                    f"{self} uses the codec {codec!r}, which is not read: a source is never unpickled. "
-                    "Save it as plain numbers, or leave it out with --fields."
-                )
+        for codec in zarr_codecs.unsafe(self._metadata):
+            raise SetupError(
+                f"{self} uses the codec {codec!r}, which is not read: a source is never unpickled. "
+                "Save it as plain numbers, or leave it out with --fields."
+            )
         limits.check(f"chunks across one row of {self}", math.prod(self._grid), _CHUNKS_ACROSS)
         limits.check(f"bytes in one chunk of {self}", self._chunk_bytes * math.prod(self._grid), limits.CHUNK_BYTES)
 
@@ -125,20 +117,16 @@ class ZarrArray:
         last = min(last, first + min(together, 4096))
         chunks = {}
         for key in self._keys(first, last):
-            content = self._tree.read(f"{self.key}/{key}", most=2 * self._chunk_bytes + _METADATA_BYTES)
+            content = self._tree.read(f"{self.key}/{key}", most=2 * self._chunk_bytes + zarr_codecs.SLACK_BYTES)
             if content is not None:
                 chunks[key] = content
             elif not self._allow_missing:
                 raise Error(self._absent(key))
         try:
             if is_fast and chunks:
-                cache = vars(self._cache)
-                buffer: np.ndarray = cache.get("buffer", np.empty(0))
-                if buffer.shape != self._chunks:
-                    buffer = cache["buffer"] = np.empty(self._chunks, self.dtype)
-                zarr_blosc.decode_into(next(iter(chunks.values())), buffer)
-                return buffer
-            return self._decode_with_zarr(chunks, first * self._chunks[0], last * self._chunks[0])
+                return zarr_blosc.decode(self._metadata, next(iter(chunks.values())), vars(self._cache))
+            rows = slice(first * self._chunks[0], last * self._chunks[0])
+            return zarr_codecs.read_rows(self._metadata, chunks, rows, self._chunk_bytes)
         except MemoryError:
             raise
         except Exception as error:  # Each codec has errors of its own.
@@ -146,22 +134,6 @@ class ZarrArray:
                 f"{self}: the chunk {next(iter(chunks), '')}{' or one just after it' if len(chunks) > 1 else ''} is "
                 f"truncated or damaged ({error}). Copy the source again."
             ) from error
-
-    def _decode_with_zarr(self, chunks: dict[str, bytes], start: int, stop: int) -> np.ndarray:
-        import zarr
-        from zarr.core.buffer.cpu import Buffer
-
-        metadata = self._metadata
-        codec = (metadata.get("compressor") or {}).get("id", "")
-        if _IMAGE_CODECS.fullmatch(codec):
-            from imagecodecs.numcodecs import register_codecs
-
-            register_codecs(codecs=[codec], verbose=False)
-            # The other settings are the encoder's, and are spelled differently in each release of imagecodecs.
-            metadata = {**metadata, "compressor": {"id": codec}}
-        contents = {self._metadata_file: json.dumps(metadata).encode(), **chunks}
-        store = zarr.storage.MemoryStore({key: Buffer.from_bytes(content) for key, content in contents.items()})
-        return np.asarray(zarr.open_array(store, mode="r")[start:stop])
 
     def _keys(self, first: int, last: int) -> Iterator[str]:
         for number in range(first, last):
@@ -173,15 +145,3 @@ class ZarrArray:
             f"the chunk {self}/{key} is missing. Copy the source again; or, if it was written by zarr 3, which leaves "
             "out chunks that are all zero, pass --allow-missing-chunks."
         )
-
-
-def _codec_names(node: Any) -> Iterator[str]:
-    """Finds every codec in an array's metadata, however they are nested."""
-    pending = [node]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, dict):
-            yield from (node[key] for key in ("id", "name") if isinstance(node.get(key), str))
-            pending += node.values()
-        elif isinstance(node, list):
-            pending += node

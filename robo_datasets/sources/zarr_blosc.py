@@ -3,11 +3,14 @@
 Going through zarr allocates and copies each chunk several times, which takes longer than decoding it.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import imagecodecs
 import numpy as np
+
+from robo_datasets.sources.zarr_codecs import blosc_size
 
 
 def applies(metadata: Mapping[str, Any]) -> bool:
@@ -22,9 +25,13 @@ def applies(metadata: Mapping[str, Any]) -> bool:
     )
 
 
-def decode_into(chunk: bytes, out: np.ndarray) -> None:
-    # Blosc trusts its header, so a truncated chunk would be read past its end.
-    expands_to, _, stored = np.frombuffer(chunk[4:16].ljust(12, b"\0"), "<u4")
-    if (expands_to, stored) != (out.nbytes, len(chunk)):
-        raise ValueError(f"its {len(chunk):,} bytes are not a whole Blosc chunk of {out.nbytes:,}")
-    imagecodecs.blosc_decode(chunk, numthreads=1, out=out.reshape(-1).view(np.uint8).data)
+def decode(metadata: Mapping[str, Any], chunk: bytes, kept: dict[str, Any]) -> np.ndarray:
+    """Decodes into the buffer that `kept` holds for this thread and array, overwriting the last chunk."""
+    dtype = np.dtype(metadata["dtype"])
+    if (size := blosc_size(chunk)) != math.prod(metadata["chunks"]) * dtype.itemsize:
+        raise ValueError(f"it expands to {size:,} bytes, which is not {metadata['chunks']} of {dtype}")
+    if "buffer" not in kept:
+        kept["buffer"] = np.empty(size, np.uint8)
+    buffer: np.ndarray = kept["buffer"]
+    imagecodecs.blosc_decode(chunk, numthreads=1, out=buffer.data)
+    return buffer.view(dtype).reshape(metadata["chunks"])

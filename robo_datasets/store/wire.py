@@ -4,6 +4,7 @@ A message takes four times its size in memory, and its parser does not say where
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -103,11 +104,11 @@ def example_pieces(features: Mapping[str, tuple[Wire, Sequence[bytes]]]) -> tupl
     return [outer, *pieces], {key: start + len(outer) for key, start in starts.items()}
 
 
-def items(data: Buffer, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """Yields the number, start and stop of each length-delimited field in `data[start:stop]`."""
+def items(data: Buffer, start: int, stop: int, *, highest: int = 1) -> Iterator[tuple[int, int, int]]:
+    """Yields the number, up to `highest`, start and stop of each length-delimited field in `data[start:stop]`."""
     while start < stop:
         tag = data[start]
-        if tag & 0x87 != 2:
+        if tag & 7 != 2 or not 1 <= tag >> 3 <= highest:
             raise Malformed(f"unexpected protobuf tag {tag} at byte {start}")
         size = shift = 0
         while True:
@@ -130,18 +131,19 @@ def parse_example(record: Buffer) -> dict[str, Span]:
     spans = {}
     for _, first, last in items(record, 0, len(record)):
         for _, entry_start, entry_stop in items(record, first, last):
-            parts = {number: (start, stop) for number, start, stop in items(record, entry_start, entry_stop)}
+            entry = items(record, entry_start, entry_stop, highest=2)
+            parts = {number: (start, stop) for number, start, stop in entry}
             key = bytes(record[slice(*parts.get(1, (0, 0)))]).decode(errors="replace")
             spans[key] = _values_span(record, *parts.get(2, (0, 0)))
     return spans
 
 
 def _values_span(record: Buffer, start: int, stop: int) -> Span:
-    lists = list(items(record, start, stop))
+    lists = list(itertools.islice(items(record, start, stop, highest=3), 2))
     if not lists:
         return Span(None, stop, stop)
     number, start, stop = lists[0]
-    if len(lists) > 1 or number not in _LIST_KINDS:
+    if len(lists) > 1:
         raise Malformed(f"a feature at byte {start} is not one list of bytes, floats or integers")
     kind = _LIST_KINDS[number]
     if kind == "bytes" or start == stop:

@@ -29,7 +29,8 @@ class Bench:
         """Returns the folder of a recording built with default options, building it on first use."""
         import robo_datasets as rd
 
-        return Path(rd.build(self.recordings / recording, name=name, data_dir=self.scratch / "built").data_dir)
+        with contextlib.redirect_stdout(None):
+            return Path(rd.build(self.recordings / recording, name=name, data_dir=self.scratch / "built").data_dir)
 
     def fresh_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))

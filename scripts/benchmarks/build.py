@@ -1,0 +1,82 @@
+"""Building PushT, beside stock TFDS and beside the codecs alone."""
+
+import dataclasses
+import json
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks import stock
+from benchmarks.harness import Bench, Figures, folder_mb, measure
+
+PUSHT = "zarr/pusht/pusht_cchi_v7_replay.zarr"
+
+
+def ours(source: str, data_dir: str, copies: int = 1, **options: Any) -> Figures:
+    """Builds PushT's episodes `copies` times over, and times it after the imports."""
+    import apache_beam.runners.portability.fn_api_runner  # noqa: F401
+
+    import robo_datasets as rd
+    from robo_datasets.pusht.pusht_dataset_builder import Builder
+
+    class Repeated(Builder, skip_registration=True):  # type: ignore[call-arg]
+        def list_episodes(self, source: Any) -> list[rd.EpisodeRef]:
+            once = super().list_episodes(source)
+            return [dataclasses.replace(ref, id=f"{copy}/{ref.id}") for copy in range(copies) for ref in once]
+
+    build, start = rd.build, time.perf_counter()
+    build(Repeated if copies > 1 else "pusht", source=source, data_dir=data_dir, **options)
+    return {"seconds": time.perf_counter() - start}
+
+
+def codecs_alone(source: str) -> Figures:
+    """Decodes every image chunk once and encodes every frame, on all cores, and keeps nothing."""
+    from robo_datasets.sources import zarr_blosc
+    from robo_datasets.store import png
+
+    folder, kept = Path(source, "data/img"), threading.local()
+    metadata = json.loads((folder / ".zarray").read_text())
+    rows = metadata["chunks"][0]
+
+    def convert(first: int) -> None:
+        frames = zarr_blosc.decode(metadata, (folder / f"{first // rows}.0.0.0").read_bytes(), vars(kept))
+        for frame in frames[: metadata["shape"][0] - first]:
+            png.encode(frame.astype("uint8"), filtered=False)
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(convert, range(0, metadata["shape"][0], rows)))
+    return {"seconds": time.perf_counter() - start}
+
+
+def run(bench: Bench) -> None:
+    source = bench.recordings / PUSHT
+
+    def build(label: str, function: Any, **arguments: Any) -> Figures:
+        def once() -> Figures:
+            folder = bench.fresh_folder()
+            return {**measure(function, source=source, data_dir=folder, **arguments), "mb": folder_mb(folder)}
+
+        result = bench.median(once, by="seconds") if not arguments else once()
+        bench.row(
+            label, f"{result['seconds']:6.2f} s  {result['peak_mb']:6,.0f} MB peak  {result['mb']:6.1f} MB on disk"
+        )
+        return result
+
+    serial = build("PushT, stock TFDS", stock.build_pusht)
+    build("PushT, stock TFDS on Beam", stock.build_pusht, on_beam=True)
+    once = build("PushT, ours", ours)
+    build(
+        "PushT, ours in worker processes, their start included",
+        ours,
+        beam_pipeline_options="direct_running_mode=multi_processing",
+    )
+    tenfold = build("PushT ten times over, ours", ours, copies=10)
+    limit = bench.median(lambda: measure(codecs_alone, source=source), by="seconds")
+    bench.row("PushT, the codecs alone", f"{limit['seconds']:6.2f} s")
+    bench.target("build speed over stock's", serial["seconds"] / once["seconds"], at_least=8)
+    bench.target("peak memory over stock's", once["peak_mb"] / serial["peak_mb"], at_most=1)
+    bench.target("peak memory at ten times the episodes", tenfold["peak_mb"] / once["peak_mb"], at_most=1.2)
