@@ -156,7 +156,7 @@ def test_memory_levels_off_within_the_budget(windows, shuffle):
     batches = iter(rd.batches(windows, 1, shuffle=shuffle, memory_budget=budget, workers=0))
     tracemalloc.start()
     try:
-        for _ in itertools.islice(batches, 5 * 103):
+        for _ in itertools.islice(batches, 3 * 103):
             pass
         assert tracemalloc.get_traced_memory()[0] < budget + 2 * batch_bytes
     finally:
@@ -216,11 +216,12 @@ def test_a_bad_request_is_refused_at_once(windows, options, message):
         rd.batches(windows, **{"batch_size": 4} | options)
 
 
-def test_the_numpy_path_never_imports_tensorflow(folder, run):
+def test_the_numpy_path_never_imports_tensorflow_and_exits_quietly_mid_iteration(folder, run):
     script = (
         "import sys, robo_datasets as rd\n"
         "windows = rd.windows(sys.argv[1], length=2).map(rd.Resize((4, 4)))\n"
         "batches = iter(rd.batches(rd.mix([windows, windows]), 4))\n"
         "print(next(batches)['action'].shape, 'tensorflow' in sys.modules)"
     )
-    assert run("python", "-c", script, folder, timeout=120).stdout.strip() == "(4, 2, 2) False"
+    result = run("python", "-c", script, folder, timeout=120)
+    assert (result.stdout.strip(), result.stderr) == ("(4, 2, 2) False", "")

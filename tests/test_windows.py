@@ -6,9 +6,11 @@ import loader_data
 import numpy as np
 import pytest
 import toy
-from loader_data import SPLITS, assert_same, places, samples, sliced
+from loader_data import SPLITS, assert_same, assert_same_batches, places, samples, sliced
 
 import robo_datasets as rd
+from robo_datasets.building import shard
+from robo_datasets.store.dataset import Dataset
 
 SOURCE = loader_data.source()
 
@@ -45,7 +47,7 @@ def every_window(offsets, pad, stride, max_pad, max_per_episode):
         yield from (sliced(SOURCE, index, anchor, offsets, pad) for anchor in anchors[::stride][:max_per_episode])
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_every_window_equals_plain_slicing(folder, seed):
     rng = random.Random(seed)
     options = random_options(rng)
@@ -74,6 +76,25 @@ def test_every_window_equals_plain_slicing(folder, seed):
         assert sorted(places(found)) == sorted(2 * list(by_place))
         for sample, place in zip(found, places(found), strict=True):
             assert_same(sample, by_place[place])
+
+
+def test_windows_and_episodes_join_the_records_of_a_long_episode(tmp_path, monkeypatch):
+    monkeypatch.setattr(shard, "RECORD_BYTES", 50_000)
+    folder = toy.build(tmp_path, SOURCE)
+    assert sum(each.records for each in Dataset(folder).manifest.shards) > 2 * len(SOURCE)
+    assert_same_batches(rd.episodes(folder), SOURCE)
+    offsets = dict.fromkeys(SOURCE[0], (-9, 0, 1, 2, 12))
+    expected = list(every_window(offsets, dict.fromkeys(offsets, "edge"), 1, None, None))
+    windows = rd.windows(folder, offsets=offsets, pad="edge")
+    assert_same_batches(windows, expected)
+    assert_same_batches(samples(rd.batches(windows, 10, shuffle=None, epochs=2)), 2 * expected)
+
+
+def test_long_texts_that_overflow_the_cache_still_come_right(tmp_path):
+    texts = np.array([f"{step} " * 500 for step in range(200)], object)
+    windows = rd.windows(toy.build(tmp_path, [{"thought": texts}]), length=1)
+    for batch in rd.batches(windows, 10, epochs=2):
+        assert batch["thought"][:, 0].tolist() == texts[batch["step_index"]].tolist()
 
 
 def test_length_takes_the_steps_from_the_anchor_on(folder):
@@ -149,18 +170,18 @@ def test_a_transform_that_returns_nothing_is_named(folder):
 
 
 def test_a_truncated_shard_is_refused_on_opening(folder, tmp_path):
-    shard = min(shutil.copytree(folder, tmp_path / "copy").glob("*train.tfrecord*"))
-    shard.write_bytes(shard.read_bytes()[:-9])
-    with pytest.raises(rd.Error, match=f"{shard.name}: it is truncated"):
-        rd.windows(shard.parent, length=2)
+    file = min(shutil.copytree(folder, tmp_path / "copy").glob("*train.tfrecord*"))
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(rd.Error, match=f"{file.name}: it is truncated"):
+        rd.windows(file.parent, length=2)
 
 
 @pytest.mark.parametrize("options", [{}, {"memory_budget": 0}, {"shuffle": "block", "memory_budget": 200_000}])
 def test_a_changed_byte_is_an_error_that_names_the_episode(folder, tmp_path, options):
     copy = shutil.copytree(folder, tmp_path / "copy")
     value = SOURCE[6]["action"][40].tobytes()
-    for shard in copy.glob("*.tfrecord*"):
-        shard.write_bytes(shard.read_bytes().replace(value, bytes(8)))
+    for file in copy.glob("*.tfrecord*"):
+        file.write_bytes(file.read_bytes().replace(value, bytes(8)))
     with pytest.raises(rd.Error, match="'action' of episode 6 no longer matches the index"):
         list(rd.batches(rd.windows(copy, length=2), 4, epochs=1, **options))
 

@@ -234,7 +234,7 @@ def batches(
             pools of episodes sized by `memory_budget`, and is quicker on data that does not fit it. None keeps order.
         drop_remainder: Leaves out the windows at the end of each epoch's order that do not fill a batch on every rank.
         workers: Threads that read and transform; by default one a core, up to 8. With 0 the caller's thread does it.
-        memory_budget: Bytes for decoded steps. The batches in flight, `workers + 2` of them, come on top.
+        memory_budget: Bytes for decoded steps. The batches in flight, `workers + 3` of them, come on top.
     """
     if not isinstance(windows, Windows | Mix):
         raise SetupError(f"rd.batches takes the result of rd.windows or rd.mix, not {type(windows).__name__}.")

@@ -24,7 +24,7 @@ def lend(memory: memoryview, free: collections.deque[memoryview]) -> np.ndarray:
 
 
 class Buffers:
-    """Hands out arrays to any thread, keeping up to `spare` unused ones of each of the latest sizes."""
+    """Hands out arrays to any thread, keeping up to `spare` unused ones of each size."""
 
     def __init__(self, spare: int) -> None:
         self._spare = spare

@@ -9,6 +9,7 @@ import numpy as np
 
 from robo_datasets.errors import SetupError, counted
 from robo_datasets.loading import order, transforms
+from robo_datasets.loading.table import PAD_SUFFIX
 from robo_datasets.loading.transforms import RandomTransform, Sample, Transform
 from robo_datasets.loading.windows import Windows
 
@@ -90,7 +91,7 @@ def mix(sources: Iterable[Windows], weights: Iterable[float] | None = None) -> M
     first, *others = (transforms.signature(transforms.as_arrays(source[0])) for source in sources)
     for number, other in enumerate(others, start=1):
         if differences := transforms.differences(first, other):
-            masks = {name + "_is_pad" for name in differences}
+            masks = {name + PAD_SUFFIX for name in differences}
             found = [
                 f"{name!r} is {ours} in the first and {theirs} in the second: {_remedy(name, first, other)}."
                 for name, (ours, theirs) in differences.items()

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from robo_datasets.loading import order
+from robo_datasets.loading import order, threads
 from robo_datasets.loading.cache import Cache, Pieces, row_bytes
 from robo_datasets.loading.table import Arrays, Table
 
@@ -90,7 +90,8 @@ class Budget:
 
     def fill(self, cache: Cache, fillers: Executor | None) -> tuple[Future[None], ...]:
         """Starts loading a cache in the background, where there are threads for it."""
-        return tuple(fillers.submit(cache.fill, chunk) for chunk in cache.chunks(self.chunk_bytes)) if fillers else ()
+        jobs = (functools.partial(cache.fill, chunk) for chunk in cache.chunks(self.chunk_bytes))
+        return tuple(threads.in_background(job, fillers) for job in jobs) if fillers else ()
 
 
 class Lookahead:

@@ -5,8 +5,9 @@ import contextlib
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -22,13 +23,30 @@ def default_count() -> int:
 @contextlib.contextmanager
 def pool(count: int) -> Iterator[Executor | None]:
     """Yields threads, or None for a count of 0. Leaving drops the jobs that have not begun, and waits for the rest."""
-    executor = ThreadPoolExecutor(count, _NAME) if count else None
+    if not count:
+        yield None
+        return
+    executor = ThreadPoolExecutor(count, _NAME)
+    stop = weakref.finalize(executor, _stop, executor)  # Runs once: at exit if need be, while modules still exist.
     try:
         yield executor
     finally:
-        if executor:
-            # The garbage collector may close an abandoned iterator from one of its own threads, which cannot wait.
-            executor.shutdown(wait=not threading.current_thread().name.startswith(_NAME), cancel_futures=True)
+        stop()
+
+
+def _stop(executor: Executor) -> None:
+    # The garbage collector may close an abandoned iterator from one of its own threads, which cannot wait for itself.
+    executor.shutdown(wait=not threading.current_thread().name.startswith(_NAME), cancel_futures=True)
+
+
+def in_background(job: Callable[[], None], executor: Executor) -> Future[None]:
+    """Queues a job that is dropped if Python exits first. An executor would finish its whole queue."""
+
+    def run() -> None:
+        executor.submit(int)  # Raises once Python is exiting.
+        job()
+
+    return executor.submit(run)
 
 
 def in_order(jobs: Iterator[Callable[[], T]], executor: Executor | None, *, ahead: int) -> Iterator[T]:
