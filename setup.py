@@ -21,7 +21,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     packages=find_packages(include=["robo_datasets", "robo_datasets.*"]),
-    package_data={"": ["py.typed", "*.bib", "*.md", "*.tsv", "*.html", "*.css", "*.js"]},
+    package_data={"": ["py.typed", "*.bib", "*.md", "*.toml", "*.tsv", "*.html", "*.css", "*.js"]},
     install_requires=[
         "apache-beam>=2.78",
         "av>=18.1",
@@ -36,11 +36,11 @@ setup(
         "importlib_resources>=7.1",  # This and mlcroissant: the `tfds` command needs them but does not say so.
         "loky>=3.7",
         "mlcroissant>=1.1",
-        "msgspec>=0.20",
+        "msgspec>=0.23",
         "natsort>=8.4",
         "numpy>=2.4",
         "pillow>=13.0",
-        "psutil>=7.0",
+        "psutil>=7.2",
         "pyarrow>=25.0",
         "tensorflow>=2.22",
         "tensorflow-datasets>=4.9.10,<4.10",  # We use a few of its private names.

@@ -169,10 +169,29 @@ def sizes(folder: UPath) -> dict[str, int]:
         return {}
 
 
-def open_source(location: Location) -> BinaryIO:
-    """Opens a source file for seeking and reading, refusing a Git LFS pointer by name."""
+def subfolders(folder: UPath) -> list[str]:
+    """Returns the sorted names of the folders directly in `folder`, from one listing. Clutter is passed over."""
+    try:
+        if is_local(folder):
+            names = [entry.name for entry in list(os.scandir(str(folder))) if entry.is_dir()]
+        else:
+            listing = folder.fs.ls(folder.path, detail=True)
+            names = [item["name"].rstrip("/").rsplit("/", 1)[-1] for item in listing if item["type"] == "directory"]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted(name for name in names if not is_clutter(name))
+
+
+def open_source(location: Location, *, scattered: bool = False) -> BinaryIO:
+    """Opens a source file for seeking and reading, refusing a Git LFS pointer by name.
+
+    `scattered` suits a format that reads a few bytes here and there. By default, S3 would send 50 MB for each read.
+    """
     file = path(location)
-    stream = file.open("rb")
+    caching: dict[str, Any] = (
+        {"block_size": 1 << 20, "cache_type": "blockcache"} if scattered else {"block_size": 8 << 20}
+    )
+    stream: BinaryIO = file.open("rb", **({} if is_local(file) else caching))
     with contextlib.ExitStack() as on_failure:
         on_failure.enter_context(stream)
         refuse_lfs_pointer(stream.read(len(_LFS_POINTER)), str(file))

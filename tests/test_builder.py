@@ -56,7 +56,11 @@ def test_random_columns_come_back_exactly(tmp_path, seed):
 @pytest.mark.parametrize("image_format", ["auto", "png", "jpeg"])
 def test_depth_is_exact_in_every_image_format(tmp_path, image_format):
     depth = np.array([0, 255, 256, 65535], np.uint16).reshape(1, 2, 2, 1)
-    [record] = read_with_tfds(toy.build(tmp_path, [{"observation/depth": depth}], image_format=image_format))
+    flat = np.tile(depth[..., 0], (1, 8, 8))
+    [record] = read_with_tfds(
+        toy.build(tmp_path, [{"observation/depth": depth, "flat": flat}], image_format=image_format)
+    )
+    np.testing.assert_array_equal(record["flat"], flat[..., None], strict=True)
     np.testing.assert_array_equal(record["observation/depth"], depth, strict=True)
 
 

@@ -9,7 +9,7 @@ from robo_datasets.building.formats import FormatBuilder
 from robo_datasets.sources.image_memory import ImageMemoryReader
 
 
-class Builder(FormatBuilder, skip_registration=True):
+class Builder(FormatBuilder):
     """Neither project publishes its data, so there is no default source."""
 
     name = "image_memory"

@@ -47,7 +47,7 @@ def matches(source: UPath, *, group: str, named: Callable[[str], object]) -> boo
 @contextlib.contextmanager
 def open_file(location: str) -> Iterator[h5py.File]:
     """Opens a file or URL. Any fault found inside the block, by HDF5 or by us, gets the name of the file."""
-    with _open_stream(location) as stream:
+    with files.open_source(location, scattered=True) as stream:
         try:
             with h5py.File(stream, "r") as root:
                 yield root
@@ -57,16 +57,6 @@ def open_file(location: str) -> Iterator[h5py.File]:
             raise Error(f"{location}: {error}") from None
         except (OSError, KeyError, RuntimeError, OverflowError, TypeError, ValueError) as error:
             raise Error(f"{location} is truncated, damaged or not HDF5 ({error}). Copy or record it again.") from error
-
-
-@contextlib.contextmanager
-def _open_stream(location: str) -> Iterator[Any]:
-    file = files.path(location)
-    # HDF5 reads a few bytes here and there. By default, S3 would send 50 MB for each of those reads.
-    caching: dict[str, Any] = {} if files.is_local(file) else {"block_size": 1 << 20, "cache_type": "blockcache"}
-    with file.open("rb", **caching) as stream:
-        files.refuse_lfs_pointer(stream.read(64), location)
-        yield stream
 
 
 def get(group: h5py.Group, path: str) -> Any:

@@ -150,10 +150,8 @@ def _read_bounds(tree: Tree, entries: dict[str, str]) -> np.ndarray:
 def _folders(folder: UPath, depth: int) -> list[Tree]:
     if (folder / _ENDS).is_dir():
         return [Tree(folder)]
-    if not depth or not folder.is_dir():
-        return []
-    children = [child for child in sorted(folder.iterdir()) if not files.is_clutter(child.name) and child.is_dir()]
-    trees = [tree for child in children if len(children) <= _SEARCH_WIDTH for tree in _folders(child, depth - 1)]
+    names = files.subfolders(folder) if depth else []
+    trees = [tree for name in names if len(names) <= _SEARCH_WIDTH for tree in _folders(folder / name, depth - 1)]
     for tree in trees:
         files.check_link(folder, tree.path)
     return trees

@@ -14,7 +14,7 @@ from robo_datasets.errors import Error
 def open_zip(path: UPath) -> zipfile.ZipFile:
     files.open_source(path).close()
     with zip_faults(path):
-        return zipfile.ZipFile(str(path) if files.is_local(path) else path.open("rb"))
+        return zipfile.ZipFile(str(path) if files.is_local(path) else files.open_source(path))
 
 
 @contextlib.contextmanager

@@ -72,12 +72,17 @@ def decode_into(data: bytes, out: np.ndarray) -> None:
 def encode_png(frame: np.ndarray, *, filtered: bool = False) -> bytes:
     if frame.dtype == np.uint8:
         return png.encode(frame, filtered=filtered)
-    frame = np.ascontiguousarray(frame)
+    frame = _packed(frame)
     return bytes(imagecodecs.png_encode(frame.view(np.uint8) if frame.dtype == np.float32 else frame, level=3))
 
 
 def encode_jpeg(frame: np.ndarray, *, quality: int = JPEG_QUALITY) -> bytes:
-    return bytes(imagecodecs.jpeg8_encode(np.ascontiguousarray(frame), level=quality))
+    return bytes(imagecodecs.jpeg8_encode(_packed(frame), level=quality))
+
+
+def _packed(frame: np.ndarray) -> np.ndarray:
+    """The codecs refuse odd strides even on an axis of one, where `np.ascontiguousarray` would leave them."""
+    return frame.ravel().reshape(frame.shape)
 
 
 def resize(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:

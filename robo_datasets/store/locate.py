@@ -24,13 +24,6 @@ def split_name(text: str) -> tuple[str, str | None, str | None] | None:
     return (match["name"], match["config"], match["version"]) if match else None
 
 
-def _subfolders(folder: UPath) -> list[str]:
-    try:
-        return sorted(child.name for child in folder.iterdir() if not files.is_clutter(child.name) and child.is_dir())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-
-
 def _is_dataset(folder: UPath) -> bool:
     return (folder / DATASET_INFO).is_file() or (folder / MANIFEST).is_file()
 
@@ -39,15 +32,17 @@ def version_folder(folder: UPath) -> UPath | None:
     """Returns `folder` if it holds a TFDS dataset, else its newest version that does."""
     if _is_dataset(folder):
         return folder
-    versions = sorted(filter(_VERSION.fullmatch, _subfolders(folder)), key=lambda text: [*map(int, text.split("."))])
+    versions = sorted(
+        filter(_VERSION.fullmatch, files.subfolders(folder)), key=lambda text: [*map(int, text.split("."))]
+    )
     return next((folder / version for version in reversed(versions) if _is_dataset(folder / version)), None)
 
 
 def built_in(root: UPath) -> dict[str, UPath]:
     """Returns the folder of each dataset under a data folder, by "name" or "name/config"."""
     found = {}
-    for name in _subfolders(root):
-        configs = [f"{name}/{config}" for config in _subfolders(root / name) if not _VERSION.fullmatch(config)]
+    for name in files.subfolders(root):
+        configs = [f"{name}/{config}" for config in files.subfolders(root / name) if not _VERSION.fullmatch(config)]
         for full_name in [name, *configs]:
             if folder := version_folder(root / full_name):
                 found[full_name] = folder
