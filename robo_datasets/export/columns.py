@@ -12,7 +12,16 @@ ASSUMED_RATE_HZ = 10.0  # For playing a dataset that states no rate.
 MAX_DIMENSIONS = 256  # A wider field is an embedding or a point cloud, not a vector of named quantities.
 BOUNDARY_FLAGS = ("is_first", "is_last")
 
+_BOOKKEEPING = frozenset(
+    [*BOUNDARY_FLAGS, "is_terminal", "reward", "discount", "timestamp", "frame_number", "next.done", "next.success"]
+)
 _PIECE_BYTES = 16 << 20
+_MAX_PLOTS = 12
+
+
+def is_signal(field: Field) -> bool:
+    """Tells a field about the robot from one about the recording, which may rightly be constant or sparse."""
+    return field.name not in _BOOKKEEPING
 
 
 def is_camera(field: Field) -> bool:
@@ -43,10 +52,15 @@ def states(dataset: Dataset) -> list[Field]:
 
 
 def vectors(dataset: Dataset) -> list[Field]:
-    """Returns the fields worth plotting dimension by dimension: actions, the state, other observations, the rest."""
+    """Returns the fields to take dimension by dimension: actions, the state, other observations, the rest."""
     groups = ("action", "observation/state", "observation")
     found = [field for field in numbers(dataset) if field.size <= MAX_DIMENSIONS and field.name not in BOUNDARY_FLAGS]
     return sorted(found, key=lambda field: [not covers(group, field.name) for group in groups])
+
+
+def plotted(dataset: Dataset) -> list[Field]:
+    """Returns the fields that get a plot beside the cameras."""
+    return [field for field in vectors(dataset) if is_signal(field) or field.name == "reward"][:_MAX_PLOTS]
 
 
 def labels(field: Field) -> list[str]:
@@ -81,9 +95,9 @@ def spread(count: int, most: int) -> list[int]:
     return [int(number) for number in np.linspace(0, count - 1, min(count, most)).round()]
 
 
-def pieces(dataset: Dataset, episode: int, field: Field) -> Iterator[tuple[int, int]]:
-    """Cuts an episode into (start, stop) runs, each of which is small once decoded."""
-    length, size = int(dataset.lengths[episode]), _piece_steps(field)
+def pieces(dataset: Dataset, episode: int, camera: Field) -> Iterator[tuple[int, int]]:
+    """Cuts a camera's frames into (start, stop) runs, each of which is small once decoded."""
+    length, size = int(dataset.lengths[episode]), _piece_steps(camera)
     return ((start, min(start + size, length)) for start in range(0, length, size))
 
 
@@ -98,4 +112,4 @@ def frames(dataset: Dataset, episode: int, camera: Field, steps: Sequence[int]) 
 
 
 def _piece_steps(field: Field) -> int:
-    return max(1, _PIECE_BYTES // (field.size * (64 if field.is_text else np.dtype(field.dtype).itemsize)))
+    return max(1, _PIECE_BYTES // (field.size * np.dtype(field.dtype).itemsize))

@@ -11,7 +11,7 @@ import numpy as np
 from robo_datasets import progress
 from robo_datasets.errors import counted, listed
 from robo_datasets.export import camera_faults, columns
-from robo_datasets.export.survey import Dimensions, Survey, as_matrix, is_signal
+from robo_datasets.export.survey import Dimensions, Survey, as_matrix
 from robo_datasets.store.dataset import Dataset
 
 Kind = Literal["shared", "duplicate", "nan", "blank", "frozen", "outlier", "constant", "sampled"]
@@ -44,7 +44,7 @@ def find(dataset: Dataset) -> list[Finding]:
 
 def examine(survey: Survey) -> list[Finding]:
     """As `find`, for the episodes of a survey."""
-    signals = [each for each in survey.vectors.values() if is_signal(each.field)]
+    signals = [each for each in survey.vectors.values() if columns.is_signal(each.field)]
     return [
         *_repeats(survey),
         *_non_finite(survey),
@@ -70,9 +70,7 @@ def _repeats(survey: Survey) -> Iterator[Finding]:
         duplicates += [each for each in copies if len(each) > 1]
 
     def examples(groups: list[list[int]]) -> str:
-        sets = [
-            " = ".join(map(str, _indices(dataset, group[:4]))) + " = ..." * (len(group) > 4) for group in groups[:3]
-        ]
+        sets = [" = ".join(map(str, _indices(dataset, each[:4]))) + " = ..." * (len(each) > 4) for each in groups[:3]]
         return listed(sets, total=len(groups))
 
     for splits, groups in shared.items():
@@ -90,7 +88,7 @@ def _identical(survey: Survey) -> Iterator[list[int]]:
     """Yields groups of episodes with equal numbers and equal sampled frames, which are compared as stored."""
     dataset = survey.dataset
     cameras = columns.cameras(dataset)
-    if not cameras and not any(map(is_signal, columns.numbers(dataset))):
+    if not cameras and not any(map(columns.is_signal, columns.numbers(dataset))):
         return
     by_frames = defaultdict(list)
     alike = [(group[0], episode) for group in survey.alike for episode in group]
@@ -149,7 +147,8 @@ def _outliers(survey: Survey, seen: Dimensions) -> Iterator[Finding]:
             counts[episode] = count
     labels = columns.labels(field)
     worst = np.where(low - seen.low > seen.high - high, seen.low, seen.high)
-    reached = listed([f"dimension {labels[number]} reaches {worst[number]:.4g}" for number in wild], most=4)
+    limit = np.where(worst < low, low, high)
+    reached = listed([f"dimension {labels[n]} reaches {worst[n]:.4g} (limit {limit[n]:.3g})" for n in wild], most=4)
     yield Finding(
         kind="outlier",
         field=field.name,

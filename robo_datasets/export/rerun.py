@@ -17,7 +17,6 @@ from robo_datasets.store import images
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import Field
 
-_MAX_PLOTS = 6
 _FOCAL_SIDES = 1.2  # The estimated focal length, in longer sides of the frame.
 _ESTIMATED = f"Estimated, not calibrated: focal length is {_FOCAL_SIDES} times the longer side, the pose arbitrary."
 
@@ -129,7 +128,7 @@ class _Recording:
     def _blueprint(self) -> Any:
         """Lays out the instruction, the cameras and a plot for each field, where Rerun would give one a dimension."""
         views = self.rr.blueprint
-        cameras, vectors = columns.cameras(self.dataset), columns.vectors(self.dataset)[:_MAX_PLOTS]
+        cameras, vectors = columns.cameras(self.dataset), columns.plotted(self.dataset)
         rows = [
             (
                 1,

@@ -14,12 +14,6 @@ from robo_datasets.store.fields import Field
 _SAMPLE_STEPS = 250_000
 _SAMPLE_VALUES = 16_000_000
 _SAMPLE_EPISODES = 2_000
-# These tell of the recording or the task, not of the robot: it is no fault if they are constant, sparse or alike.
-_BOOKKEEPING = frozenset([*columns.BOUNDARY_FLAGS, "is_terminal", "reward", "discount", "timestamp", "frame_number"])
-
-
-def is_signal(field: Field) -> bool:
-    return field.name not in _BOOKKEEPING
 
 
 def as_matrix(field: Field, values: np.ndarray) -> np.ndarray:
@@ -83,7 +77,7 @@ class Survey:
             digest = hashlib.sha256(str(len(sampled)).encode())
             read = dataset.read_many([(episode, field.name, 0, len(sampled)) for field in fields])
             for field, values in zip(fields, read, strict=True):
-                if is_signal(field):
+                if columns.is_signal(field):
                     digest.update(values.tobytes())
                 if count := values.size - int(np.isfinite(values).sum()):
                     self.non_finite[field.name][episode] = count
