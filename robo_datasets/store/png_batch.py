@@ -6,6 +6,7 @@ that points at the streams, libtiff inflates them all while the GIL is released 
 """
 
 import struct
+import threading
 import zlib
 from collections.abc import Sequence
 
@@ -16,6 +17,7 @@ from robo_datasets.store import png
 
 _CALL_BYTES = 2 << 20  # Pixels inflated in one call.
 _UNWRITTEN = 0xA7  # Any value that few pictures end with.
+_threads = threading.local()
 
 
 def decode_into(frames: Sequence[bytes], out: np.ndarray, rows: np.ndarray) -> list[int]:
@@ -27,8 +29,8 @@ def decode_into(frames: Sequence[bytes], out: np.ndarray, rows: np.ndarray) -> l
     streams = [png.only_stream(frame, head) for frame in frames]
     usable = np.flatnonzero([stream is not None for stream in streams])
     done = np.zeros(len(frames), bool)
-    count = max(1, _CALL_BYTES // (height * width * channels))
-    scratch = np.empty((min(count, len(usable)), height, 1 + width * channels), np.uint8)
+    scratch = _scratch(height, 1 + width * channels)
+    count = len(scratch)
     for start in range(0, len(usable), count):
         chosen = usable[start : start + count]
         inflated = scratch[: len(chosen)]
@@ -41,6 +43,15 @@ def decode_into(frames: Sequence[bytes], out: np.ndarray, rows: np.ndarray) -> l
         out[rows[chosen]] = inflated[:, :, 1:].reshape(-1, height, width, channels)
         done[chosen] = True
     return np.flatnonzero(~done).tolist()
+
+
+def _scratch(height: int, row_bytes: int) -> np.ndarray:
+    """Returns room for the frames of one call. A thread keeps its own, since fresh pages cost a fifth of the time."""
+    if height * row_bytes > _CALL_BYTES:
+        return np.empty((1, height, row_bytes), np.uint8)
+    if not hasattr(_threads, "scratch"):
+        _threads.scratch = np.empty(_CALL_BYTES, np.uint8)
+    return np.ndarray((_CALL_BYTES // (height * row_bytes), height, row_bytes), np.uint8, _threads.scratch)
 
 
 def _inflate(streams: Sequence[bytes], out: np.ndarray) -> bool:

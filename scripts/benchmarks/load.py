@@ -59,13 +59,16 @@ def _stock_clips(folder: str, *, late: bool) -> Any:
     frame_shape = builder.info.features["steps"]["observation"]["image"].shape
     decoders = {"steps": tfds.decode.SkipDecoding()}
 
-    def decode(encoded: tf.Tensor) -> tf.Tensor:
-        frames = tf.map_fn(lambda data: tf.io.decode_png(data, channels=3), encoded, fn_output_signature=tf.uint8)
-        return tf.ensure_shape(frames, (None, *frame_shape))
+    def decode(data: tf.Tensor) -> tf.Tensor:
+        return tf.ensure_shape(tf.io.decode_png(data, channels=3), frame_shape)
 
     def columns(episode: dict[str, Any]) -> dict[str, tf.Tensor]:
         frames = episode["steps"]["observation"]["image"]
-        return {IMAGE: frames if late else decode(frames), "action": episode["steps"]["action"]}
+        frames = frames if late else tf.map_fn(decode, frames, fn_output_signature=tf.uint8)
+        return {IMAGE: frames, "action": episode["steps"]["action"]}
+
+    def decode_clip(clip: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        return {**clip, IMAGE: tf.stack([decode(data) for data in tf.unstack(clip[IMAGE], LENGTH)])}
 
     def clips(steps: dict[str, tf.Tensor]) -> Any:
         starts = tf.data.Dataset.range(tf.shape(steps["action"], tf.int64)[0] - LENGTH + 1)
@@ -74,7 +77,7 @@ def _stock_clips(folder: str, *, late: bool) -> Any:
     episodes = builder.as_dataset(split="train", shuffle_files=True, decoders=decoders).repeat()
     windows = episodes.map(columns, **parallel).flat_map(clips).shuffle(20_000 if late else 2_000)
     if late:
-        windows = windows.map(lambda clip: {**clip, IMAGE: decode(clip[IMAGE])}, **parallel)
+        windows = windows.map(decode_clip, **parallel)
     return windows.batch(BATCH, drop_remainder=True, **parallel).prefetch(tf.data.AUTOTUNE)
 
 
@@ -118,7 +121,7 @@ def build_short_episodes(data_dir: str, count: int) -> Figures:
     """Builds `count` episodes of 20 steps with a tiny camera."""
     import robo_datasets as rd
 
-    class Short(rd.Builder, skip_registration=True):  # type: ignore[call-arg]
+    class Short(rd.Builder, skip_registration=True):
         VERSION, RATE_HZ = "1.0.0", 10
 
         def list_episodes(self, source: Any) -> list[rd.EpisodeRef]:
@@ -161,7 +164,7 @@ def _first_batches(bench: Bench, pusht: Path) -> None:
     short = measure(build_short_episodes, data_dir=bench.fresh_folder(), count=100_000)["folder"]
     for name, folder in (("PushT", pusht), ("100,000 episodes", short)):
         for shuffle in ("global", "block"):
-            options = {"shuffle": shuffle, "start_step": 10**9, "memory_budget": 64 * MIB}
+            options: dict[str, Any] = {"shuffle": shuffle, "start_step": 10**9, "memory_budget": 64 * MIB}
             figures = measure(ours, folder=folder, warm_batches=0, seconds=0, **options)
             bench.target(f"s to batch 1,000,000,000 of {name}, {shuffle}", figures["first_batch_s"], at_most=2)
 
