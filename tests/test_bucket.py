@@ -42,7 +42,7 @@ def test_build_verify_and_load_in_a_bucket(bucket, tmp_path, cli):
     assert "rd.episodes(" in cli("build", "car_racing", "--source", source, "--data-dir", bucket).stdout
     local = rd.build("car_racing", source=tmp_path / "source", data_dir=tmp_path).data_path
     assert shard_bytes(bucket / "car_racing/1.0.0") == shard_bytes(local)
-    assert not bucket.fs.find(f"{bucket.path}/.robo_datasets")
+    assert not list(files.walk(bucket / ".robo_datasets"))
     assert "nothing to do" in cli("build", "car_racing", "--source", source, "--data-dir", bucket).stdout
     assert "6 episodes" in cli("list", "--data-dir", bucket).stdout
     assert rd.verify("car_racing", data_dir=str(bucket), source=source).steps == 27

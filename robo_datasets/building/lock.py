@@ -99,7 +99,7 @@ class _Lease:
         rivals = False
         for name in files.sizes(self._folder).keys() - {self._claim.name}:
             try:
-                content = (self._folder / name).read_bytes()
+                content = self._folder.fs.cat_file(f"{self._folder.path}/{name}")  # One request: it may be changing.
             except FileNotFoundError:
                 continue
             if self._seen.get(name, (None,))[0] != content:

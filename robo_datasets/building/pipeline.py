@@ -7,7 +7,6 @@ reaches the driver as files.
 import concurrent.futures
 import contextlib
 import logging
-import os
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -84,13 +83,13 @@ def _run_locally(
     """
     count = min(place.workers, len(elements))
     job = workers.pack(task, code, same_machine=True) if place.processes else task
-    pool = _process_pool(count) if place.processes else concurrent.futures.ThreadPoolExecutor(count)
+    pool = workers.process_pool(count) if place.processes else concurrent.futures.ThreadPoolExecutor(count)
     failures: dict[int, str] = {}
 
     def dispatch(number: int) -> None:
         try:
             message = pool.submit(workers.attempt, job, number, elements[number], signals).result()
-        except concurrent.futures.BrokenExecutor:
+        except RuntimeError:  # The pool is broken; or closed by Ctrl-C, and then nobody reads this.
             message = (
                 "A worker process died: it crashed, or was killed, perhaps for want of memory. Run the same command "
                 "again, with fewer --workers if memory is short: finished shards are kept."
@@ -113,7 +112,7 @@ def _run_locally(
         _watch(run_beam, signals, show)
     finally:
         signals.stop()
-        pool.shutdown()
+        pool.shutdown(**({"kill_workers": True} if place.processes else {}))
         del _dispatchers[signals.location]
     return failures[min(failures)] if failures else None
 
@@ -121,17 +120,6 @@ def _run_locally(
 def _dispatch(number: int, run: str) -> None:
     if dispatch := _dispatchers.get(run):
         dispatch(number)
-
-
-def _process_pool(count: int) -> concurrent.futures.Executor:
-    import loky
-
-    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") if count > 1 else {}
-    pool: concurrent.futures.Executor = loky.ProcessPoolExecutor(
-        count, initializer=workers.start_process, initargs=(os.getpid(),), env=one_thread
-    )
-    pool.submit(int)  # Starts the workers, which then import their libraries while the driver imports Beam.
-    return pool
 
 
 def _run_on_cluster(

@@ -86,13 +86,27 @@ def _unpack(packed: bytes, run: str) -> Task:
         return _unpacked[run]
 
 
-def start_process(driver: int) -> None:
-    """Readies a local worker process: the driver handles Ctrl-C, and no worker outlives it."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def process_pool(count: int, **environment: str) -> Any:
+    """Starts local worker processes, which import their libraries while the caller goes on."""
+    import loky
 
-    def follow_driver() -> None:
+    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") if count > 1 else {}
+    pool = loky.ProcessPoolExecutor(count, initializer=_follow, initargs=(os.getpid(),), env=one_thread | environment)
+    # The workers inherit this mask, which leaves Ctrl-C to the driver from their first instant.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        pool.submit(int)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return pool
+
+
+def _follow(driver: int) -> None:
+    """Ends a worker process once its driver is gone, however that died."""
+
+    def watch() -> None:
         while os.getppid() == driver:
             time.sleep(0.1)
         os._exit(1)
 
-    threading.Thread(target=follow_driver, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()

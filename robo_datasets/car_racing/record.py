@@ -1,13 +1,12 @@
 """Records rollouts of Gymnasium's CarRacing, in the layout of zacwellmer's World Models."""
 
 import concurrent.futures
-import os
 
 import loky
 import numpy as np
 
 from robo_datasets import files, progress
-from robo_datasets.building.workers import start_process
+from robo_datasets.building.workers import process_pool
 from robo_datasets.errors import counted, import_extra
 from robo_datasets.store import images
 
@@ -27,12 +26,8 @@ def record(folder: files.Location, *, count: int, seed: int, max_steps: int, wor
     present = files.sizes(output)
     missing = [number for number in seeds if f"{number}.npz" not in present]
 
-    pool = loky.ProcessPoolExecutor(
-        max(1, min(workers or loky.cpu_count(), len(missing))),
-        initializer=start_process,
-        initargs=(os.getpid(),),
-        env={"SDL_VIDEODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"},
-    )
+    processes = max(1, min(workers or loky.cpu_count(), len(missing)))
+    pool = process_pool(processes, SDL_VIDEODRIVER="dummy", PYGAME_HIDE_SUPPORT_PROMPT="1")
     try:
         jobs = [pool.submit(_record_one, f"{output}/{number}.npz", number, max_steps) for number in missing]
         finished = progress.bar(

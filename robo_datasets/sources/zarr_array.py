@@ -91,6 +91,7 @@ class ZarrArray:
             yield repr((own, found[low:high])), absent and self._absent(absent)
 
     def read(self, start: int, stop: int) -> np.ndarray:
+        limits.check(f"values in one step of {self}", math.prod(self.shape[1:]), limits.STEP_VALUES)
         size = (stop - start) * math.prod(self.shape[1:]) * self.dtype.itemsize
         limits.check(f"bytes in one episode of {self}", size, limits.CHUNK_BYTES)
         return np.concatenate([slab.copy() for slab in self._slabs(start, stop)])
