@@ -1,6 +1,7 @@
 """LeRobot's tables and metadata, as public datasets really have them."""
 
 import json
+import re
 import shutil
 
 import av
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tensorflow_datasets as tfds
 import toy
 import zarr
 from PIL import Image
@@ -354,49 +356,49 @@ def test_a_snapshot_in_the_hubs_cache_is_made_of_links(v2):
     lr.check(toy.read_with_tfds(lr.build(snapshot, v2.parent / "built")), LENGTHS)
 
 
-GR00T_FIELDS = "observation/ego_view,observation/state,action,timestamp,reward,next.done,language_instruction"
-
-
 @pytest.mark.parametrize(
-    ("recording", "options", "steps"),
+    ("recording", "option", "steps"),
     [
-        ("v20-gr00t", {"fields": GR00T_FIELDS}, 2096),
-        ("v21-g1-av1", {"episodes": "1:3,4:6"}, 1461),
-        ("v30-so101-novideo", {"fields": "action,observation/state,timestamp,language_instruction"}, 1492),
-        ("v30-pusht-video", {}, 1684),
-        ("v30-pusht-images", {}, 279),
+        ("v20-gr00t", "fields", 2096),
+        ("v21-g1-av1", "episodes", 1461),
+        ("v30-so101-novideo", "fields", 1492),
+        ("v30-pusht-video", None, 1684),
+        ("v30-pusht-images", None, 279),
     ],
 )
-def test_a_real_recording_equals_an_independent_reading(recordings, tmp_path, recording, options, steps):
-    import tensorflow_datasets as tfds
-
-    source = recordings / "lerobot" / recording
-    if options:
-        with pytest.raises(rd.Error, match=f"--{next(iter(options))}"):
+def test_a_real_recording_equals_an_independent_reading(recordings, tmp_path, recording, option, steps):
+    source, options = recordings / "lerobot" / recording, {}
+    if option:
+        with pytest.raises(rd.Error) as raised:
             lr.build(source, tmp_path)
+        options[option] = re.search(rf"--{option} ([^`\s]*\w)", str(raised.value))[1]
     builder = tfds.builder_from_directory(str(lr.build(source, tmp_path, workers=2, **options)))
-    records = sorted(
-        builder.as_dataset(split="all"), key=lambda record: int(record["episode_metadata"]["episode_index"])
-    )
+    records = {int(record["episode_metadata"]["episode_index"]): record for record in builder.as_dataset(split="all")}
     rows = pa.concat_tables(map(pq.read_table, sorted(source.glob("data/*/*.parquet")))).to_pylist()
     if (source / "meta/tasks.jsonl").exists():
         tasks = [json.loads(line)["task"] for line in (source / "meta/tasks.jsonl").read_text().splitlines()]
     else:
         tasks = list(pq.read_table(source / "meta/tasks.parquet").to_pandas().index)
     frames = (frame for file in sorted(source.rglob("*.mp4")) for frame in av.open(str(file)).decode(video=0))
-    stored = ((record, toy.flatten(step)) for record in records for step in record["steps"].as_numpy_iterator())
+
+    def stored():
+        for index in sorted(records):
+            for batch in map(toy.flatten, records[index]["steps"].batch(64).as_numpy_iterator()):
+                yield from ((index, dict(zip(batch, step, strict=True))) for step in zip(*batch.values(), strict=True))
+
     assert len(rows) == steps
-    for row, (record, step) in zip(rows, stored, strict=True):
-        assert record["episode_metadata"]["episode_index"] == row["episode_index"]
+    names = {"observation.state": "observation/state", "next.reward": "reward"}
+    for row, (index, step) in zip(rows, stored(), strict=True):
+        assert index == row["episode_index"]
         assert step["language_instruction"].decode() == tasks[row["task_index"]]
-        names = {"action": "action", "observation.state": "observation/state", "timestamp": "timestamp"}
-        for key, field in (names | {"next.reward": "reward", "next.done": "next.done"}).items():
-            assert key not in row or np.array_equal(step[field], np.float32(row[key]))
+        for key in row.keys() - {"episode_index", "frame_index", "index", "task_index", "observation.image"}:
+            assert np.array_equal(step[names.get(key, key)], np.float32(row[key]))
         for image in (value for value in step.values() if np.ndim(value) == 3):
             if "observation.image" in row:
                 assert np.array_equal(image, Image.open(pa.BufferReader(row["observation.image"]["bytes"])))
             else:
-                error = np.abs(image[::4].astype(np.int16) - next(frames).to_ndarray(format="rgb24")[::4]).mean()
+                original = next(frames).to_ndarray(format="rgb24", threads=1)
+                error = np.abs(image[::4].astype(np.int16) - original[::4]).mean()
                 assert error <= (2 if len(image) > 128 else 0)  # Large frames are stored as JPEG.
     assert next(frames, None) is None
 

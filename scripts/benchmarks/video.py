@@ -38,7 +38,7 @@ def run(bench: Bench) -> None:
 
 
 def _speed(bench: Bench, recording: Path, cores: int) -> None:
-    copies = math.ceil(1.1 * JOB_S / measure(decode, source=recording, cores=cores)["seconds"])
+    copies = math.ceil(1.1 * JOB_S * cores / measure(decode, source=recording, cores=1)["seconds"])
     source = _repeated(recording, bench.fresh_folder(), copies)
     alone = measure(decode, source=source, cores=cores)
     ours = measure(build, source=source, data_dir=source / ".built", workers=cores)

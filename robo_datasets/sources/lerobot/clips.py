@@ -4,13 +4,14 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from robo_datasets.errors import Error, counted
 from robo_datasets.sources.video import Video
 
 
-class Tiling(NamedTuple):
+class Tiling(msgspec.Struct, frozen=True, gc=False):
     """Says that a file's episodes follow one another without a gap, so that frames can be counted off."""
 
     rows: int  # Of all its episodes.
@@ -19,7 +20,7 @@ class Tiling(NamedTuple):
     last_rows: int
 
 
-class Clip(NamedTuple):
+class Clip(msgspec.Struct, frozen=True, gc=False, repr_omit_defaults=True):
     """An episode's part of a video, as the metadata has it. Without times it is the whole file."""
 
     path: str

@@ -37,7 +37,7 @@ class LeRobotReader(Reader):
         self._repository = repository = self._open()
         self.info = info = read_info(repository)
         self.rate_hz = info.fps
-        self.robot = info.robot_type if isinstance(info.robot_type, str) and info.robot_type != "unknown" else None
+        self.robot = None if info.robot_type in (None, "", "unknown") else str(info.robot_type)
         for video in [None, *info.videos]:
             files.inside(self.source, info.path(video, episode=0, chunk=0, file=0))
         fields = info.fields()
