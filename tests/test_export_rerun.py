@@ -17,7 +17,7 @@ rerun = pytest.importorskip("rerun")
 def read(file):
     """Returns {(entity, column): rows}, as Rerun's reader gives them. Times are in nanoseconds."""
     found = defaultdict(list)
-    for chunk in rerun.chunk.RrdReader(file).stream():
+    for chunk in rerun.chunk.RrdReader(file).store().stream():
         batch = chunk.to_record_batch()
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             found[chunk.entity_path, name] += (column.cast("int64") if name == "time" else column).to_pylist()
@@ -130,6 +130,8 @@ def test_bad_requests_get_short_errors(cli, tmp_path, monkeypatch):
     assert "Cannot write" in cli("export", "rerun", folder, "-o", foreign, status=1).output
     assert foreign.read_text() == '{"icons": []}'
     assert "No episode 9" in cli("export", "rerun", folder, "-o", tmp_path / "out", "--episodes", 9, status=1).output
+    monkeypatch.setenv("RERUN", "off")
+    assert "switches Rerun off" in cli("export", "rerun", folder, "-o", tmp_path / "off", status=1).output
     monkeypatch.setitem(sys.modules, "rerun", None)
     assert "[rerun] extra" in cli("export", "rerun", folder, "-o", tmp_path / "out", status=1).output
     assert not (tmp_path / "out").exists()

@@ -1,14 +1,13 @@
 """Exports episodes as Rerun recordings, a file each."""
 
 import math
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from upath import UPath
 
 from robo_datasets import files, progress
-from robo_datasets.errors import SetupError, describe, import_extra
+from robo_datasets.errors import SetupError, import_extra
 from robo_datasets.export import columns
 from robo_datasets.export.output import writing
 from robo_datasets.export.rerun_folder import RerunFolder
@@ -44,7 +43,7 @@ def export_rerun(
         missing = [episode for episode in chosen if not folder.is_finished(episode)]
         for episode in progress.bar("Exporting", total=len(missing), unit="episodes", over=missing):
             with writing(folder.file(episode)) as temporary:
-                _Recording(rr, dataset, episode, build=folder.build).save(temporary)
+                temporary.write_bytes(_Recording(rr, dataset, episode, build=folder.build).encode())
             folder.add(episode)
     notes = [] if dataset.manifest.rate_hz else [f"No rate is known: `time` assumes {columns.ASSUMED_RATE_HZ:g} Hz."]
     return Exported(folder.path, len(missing), len(chosen) - len(missing), folder.notes + notes)
@@ -59,20 +58,17 @@ class _Recording:
         application = dataset.name.replace("/", "-")
         self.stream = rr.RecordingStream(application, recording_id=f"{build[:16]}-{self.index:06d}")
 
-    def save(self, file: Path) -> None:
+    def encode(self) -> bytes:
+        """Returns the file's content. Rerun's own file sink would hang on a full disk."""
+        if not self.rr.is_enabled(self.stream):
+            raise SetupError("The environment variable RERUN switches Rerun off. Unset it, or set RERUN=on.")
+        sink = self.rr.binary_stream(self.stream)
         try:
-            self.stream.save(file, default_blueprint=self._blueprint())
-            try:
-                self._log()
-                self.stream.flush()
-            finally:
-                self.stream.disconnect()
-            self.rr.chunk.RrdReader(file).store()  # Rerun only logs a failed write. This needs the file's last bytes.
-        except RuntimeError as error:
-            raise SetupError(
-                f"Rerun could not write episode {self.index} ({describe(error)}). "
-                "Check that the disk has room and that RERUN=off is not set."
-            ) from error
+            self.stream.send_blueprint(self._blueprint())
+            self._log()
+            return bytes(sink.read())
+        finally:
+            self.stream.disconnect()
 
     def _log(self) -> None:
         rr = self.rr
