@@ -23,7 +23,7 @@ from robo_datasets.store.fields import METADATA, Field
 
 MU, LOGVAR = "observation/mu", "observation/logvar"
 
-_BATCH_FRAMES = 128
+_BATCH_FRAMES = 256
 _BATCH_VALUES = 8 << 20  # Large frames come fewer to a batch.
 _TRIAL_FRAMES = 8
 
