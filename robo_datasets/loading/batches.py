@@ -59,9 +59,8 @@ class _Source:
     def open(self, fillers: Executor | None) -> Stream:
         if self._plan:
             return BlockStream(self._plan, self.share, self._epochs, fillers)
-        cache = (
-            self.budget.cache if self._shuffled or self._epochs != 1 else None
-        )  # One pass in order revisits nothing.
+        revisits = self._shuffled or self._epochs != 1
+        cache = self.budget.cache if revisits else None
         if cache and self.is_remote:
             self.budget.fill(cache, fillers)  # A few large requests, in place of one for each window.
         return GlobalStream(self.share, self.seed if self._shuffled else None, cache)
