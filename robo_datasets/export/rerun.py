@@ -125,17 +125,13 @@ class _Recording:
         """Lays out the instruction, the cameras and a plot for each field, where Rerun would give one a dimension."""
         views = self.rr.blueprint
         cameras, vectors = columns.cameras(self.dataset), columns.plotted(self.dataset)
+        has_instruction = bool(columns.instructions(self.dataset, self.episode))
         rows = [
-            (
-                1,
-                [views.TextDocumentView(origin="instruction")]
-                if columns.instructions(self.dataset, self.episode)
-                else [],
-            ),
-            (5, [views.Spatial2DView(origin=self._entity(each), name=each.name) for each in cameras]),
-            (5, [views.TimeSeriesView(origin=self._entity(each), name=each.name) for each in vectors]),
+            (1, [views.TextDocumentView(origin="instruction")] if has_instruction else []),
+            (4, [views.Spatial2DView(origin=self._entity(each), name=each.name) for each in cameras]),
+            (3, [views.TimeSeriesView(origin=self._entity(each), name=each.name) for each in vectors]),
         ]
         layout = views.Vertical(
             *(views.Grid(*row) for _, row in rows if row), row_shares=[share for share, row in rows if row]
         )
-        return views.Blueprint(layout, views.TimePanel(timeline="time"), collapse_panels=True)
+        return views.Blueprint(layout, views.TimePanel(timeline="time", state="collapsed"), collapse_panels=True)
