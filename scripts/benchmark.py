@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.harness import Bench
 
-TOPICS = ("build", "video", "load", "encode", "scale", "commands", "peers")
+TOPICS = ("build", "video", "load", "encode", "preview", "scale", "commands", "peers")
 
 
 def main() -> int:

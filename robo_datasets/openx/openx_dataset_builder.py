@@ -67,7 +67,7 @@ def _fact(of: Callable[[Config], Any]) -> Any:
     return functools.cached_property(lambda builder: of(builder.builder_config))
 
 
-class Builder(FormatBuilder, skip_registration=True):
+class Builder(FormatBuilder):
     name = "openx"
     VERSION = "1.0.0"
     RELEASE_NOTES = {"1.0.0": "First release."}
