@@ -4,6 +4,7 @@
 `windows_per_s`, `first_batch_s` and `above_imports_mb`.
 """
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -11,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
+import robo_datasets as rd
 from benchmarks.harness import Bench, Figures, measure, own_peak_mb
+from robo_datasets.loading.threads import default_count
 
 BATCH = 32
 LENGTH = 16
@@ -119,7 +122,6 @@ def ours(
 
 def build_short_episodes(data_dir: str, count: int) -> Figures:
     """Builds `count` episodes of 20 steps with a tiny camera."""
-    import robo_datasets as rd
 
     class Short(rd.Builder, skip_registration=True):
         VERSION, RATE_HZ = "1.0.0", 10
@@ -134,6 +136,11 @@ def build_short_episodes(data_dir: str, count: int) -> Figures:
     return {"folder": rd.build(Short, name="short", data_dir=data_dir).data_dir}
 
 
+def _built(bench: Bench, dataset: str | Path, **options: Any) -> Path:
+    with contextlib.redirect_stdout(None):
+        return Path(rd.build(dataset, data_dir=bench.fresh_folder(), **options).data_dir)
+
+
 def _report(bench: Bench, label: str, function: Callable[..., Figures], **arguments: Any) -> Figures:
     figures = bench.median(lambda: measure(function, **arguments), by="windows_per_s")
     bench.row(
@@ -145,8 +152,6 @@ def _report(bench: Bench, label: str, function: Callable[..., Figures], **argume
 
 
 def _clips(bench: Bench, folder: Path) -> None:
-    from robo_datasets.loading.threads import default_count
-
     late = _report(bench, "decode-late", decode_late, folder=folder)
     first = _report(bench, "decode-first", decode_first, folder=folder)
     in_flight = (default_count() + 3) * BATCH * LENGTH * 96 * 96 * 3
@@ -170,10 +175,7 @@ def _first_batches(bench: Bench, pusht: Path) -> None:
 
 
 def _video(bench: Bench) -> None:
-    import robo_datasets as rd
-
-    built = rd.build(bench.recordings / VIDEO, name="camera", data_dir=bench.fresh_folder(), skip_bad=True)
-    folder = built.data_dir  # The recording is a partial copy, with four episodes.
+    folder = _built(bench, bench.recordings / VIDEO, name="camera", skip_bad=True)  # A partial copy: four episodes.
     camera = next(name for name, value in rd.windows(folder, length=1)[0].items() if value.ndim == 4)
     options = {"folder": folder, "offsets": {camera: [-1, 0], "action": CLIP["action"]}, "memory_budget": 0}
     for label, size in (("full size", None), ("Resize to 224x224", (224, 224)), ("Resize to 96x128", (96, 128))):
@@ -181,7 +183,7 @@ def _video(bench: Bench) -> None:
 
 
 def run(bench: Bench) -> None:
-    pusht = bench.built("pusht_frames", "zarr/pusht")
+    pusht = _built(bench, "pusht", source=bench.recordings / "zarr/pusht")
     bench.row(f"{LENGTH}-step PushT clips with actions, batches of {BATCH}", "through tf.data")
     _clips(bench, pusht)
     _first_batches(bench, pusht)
