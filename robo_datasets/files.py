@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from upath import UPath
 
 from robo_datasets import limits
-from robo_datasets.errors import Error, import_extra
+from robo_datasets.errors import Error, SetupError, import_extra
 
 Location = str | os.PathLike[str] | UPath
 
@@ -30,12 +30,17 @@ def path(location: Location) -> UPath:
     if not is_url:
         # The empty protocol keeps a colon in a file's name from being read as a URL scheme.
         return UPath(os.path.abspath(os.path.expanduser(text)), protocol="")
+    scheme = scheme.lower()
+    text = scheme + text[len(scheme) :]
     if scheme in _EXTRAS:
         module, extra = _EXTRAS[scheme]
         import_extra(module, extra=extra)
         # Other processes write to the bucket, so a cached listing would hide their files.
         return UPath(text.rstrip("/"), use_listings_cache=False)
-    return UPath(text)
+    try:
+        return UPath(text)
+    except (ValueError, ImportError) as error:
+        raise SetupError(f"Cannot open {text} ({error}). Give a path, or an s3:// or gs:// URL.") from error
 
 
 def is_local(file: UPath) -> bool:

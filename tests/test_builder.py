@@ -240,3 +240,23 @@ def test_chosen_episodes_keep_their_index_and_shards_are_capped(tmp_path):
         (7, 7),
     ]
     assert len(list(folder.glob("*.tfrecord-*-of-00003"))) == 3
+
+
+def test_other_libraries_arrays_and_wrapped_text(tmp_path):
+    import pandas
+    import tensorflow as tf
+
+    columns = toy.episode(5)
+    given = {
+        "action": rd.Column(pandas.DataFrame(columns["action"], columns=["x", "y"]), conversions="from a table"),
+        "observation/image": tf.constant(columns["observation/image"]),
+        "language_instruction": np.array(b"pick"),
+        "timestamp": np.array([np.nan, *(1.7e9 + np.arange(4) / 4)]),
+    }
+    [record] = read_with_tfds(folder := toy.build(tmp_path, [given]))
+    np.testing.assert_array_equal(record["action"], columns["action"])
+    np.testing.assert_array_equal(record["timestamp"], [np.nan, 0, 0.25, 0.5, 0.75])
+    assert record["language_instruction"].tolist() == [b"pick"] * 5
+    assert {("action", "from a table"), ("observation/image", "raw pixels stored as PNG")} <= set(
+        notes(folder, "conversion")
+    )

@@ -138,3 +138,10 @@ def test_recorded_rollouts_repeat_and_replay(tmp_path, cli):
         rewards = [environment.step(action.astype(np.float32))[1] for action in arrays["action"]]
     np.testing.assert_array_equal(np.float16(rewards), arrays["reward"])
     assert_equals_zacwellmer(build(tmp_path / "a", tmp_path / "data")[file.stem], arrays)
+
+
+def test_ctallecs_names_alone_do_not_get_a_file_shifted(tmp_path):
+    np.savez(tmp_path / "r.npz", observations=rollout(4)["obs"], actions=np.arange(4.0))
+    with pytest.raises(rd.Error, match="name the arrays obs and action"):
+        rd.build(tmp_path / "r.npz", name="mine", data_dir=tmp_path)
+    assert build(tmp_path / "r.npz", tmp_path)["r"]["action"].tolist() == [[1], [2], [3]]

@@ -37,11 +37,13 @@ def test_building_again_does_nothing_or_names_the_difference(source, cli):
     again = ("build", "car_racing", "--source", source, "--episodes", "0:3")
     assert "nothing to do" in cli(*again).stdout
     assert "--resize was not set and is now 4x4" in cli(*again, "--resize", "4x4", status=1).stderr
+    assert "--episodes was 0:3 and is now not set" in cli("build", "car_racing", status=1).stderr
     write_rollouts(source, [9])
     assert "has changed" in cli(*again, status=1).stderr
     assert shard_bytes(folder) == before
     rd.build("car_racing", source=source, name="variant")
     assert shard_bytes(folder) == before
+    assert "it was built from car_racing" in cli("build", "image_memory", "--name", "variant", status=1).stderr
     rd.build("car_racing", source=source, num_shards=1, overwrite=True)
     assert len(list(folder.glob("*.tfrecord*"))) == len(list(folder.glob("robo_index*"))) == 2
 
@@ -74,6 +76,8 @@ def test_a_dry_run_writes_nothing(source, cli):
         ("build source --name x --imports absent", "Cannot import 'absent'"),
         ("build source --name x --data-dir source/0.npz", "Not a directory"),
         ("build source --name x --beam-pipeline-options runner=Nonesuch", "Nonesuch"),
+        ("build source --name x --imports ./mine.py", "Cannot import"),
+        ("build s4://a/b --name x", "Cannot open s4://"),
         ("build empty --name x", "Looked for:\n  lerobot"),
         ("info source", "--dry-run"),
         ("info car_racin", "Did you mean 'car_racing'"),

@@ -9,7 +9,7 @@ import pytest
 import toy
 
 import robo_datasets as rd
-from robo_datasets.building import encoder_identity, latents
+from robo_datasets.building import code_identity, latents
 from robo_datasets.store.dataset import Dataset
 
 MU, LOGVAR = "observation/mu", "observation/logvar"
@@ -84,9 +84,9 @@ def test_a_keras_file_is_loaded_once_and_known_by_its_content(source, tmp_path, 
         np.testing.assert_allclose(new.read(2, name), expected, atol=1e-5)
 
     assert "already built" in cli(*command).output
-    before = encoder_identity.digest(lambda frames: model(frames))
+    before = code_identity.digest(lambda frames: model(frames))
     model.set_weights([weights + 1 for weights in model.get_weights()])
-    assert encoder_identity.digest(lambda frames: model(frames)) != before
+    assert code_identity.digest(lambda frames: model(frames)) != before
     model.save(tmp_path / "vae é.keras")
     assert "another encoder" in cli(*command, status=1).stderr
 
@@ -188,15 +188,15 @@ def test_identity_follows_globals_and_methods_and_repeats_in_another_process(tmp
     )
     monkeypatch.syspath_prepend(tmp_path)
     module = importlib.import_module("held_vae")
-    digests = [encoder_identity.digest(module.encode)]
-    code = f"import held_vae, {encoder_identity.__name__} as i; print(i.digest(held_vae.encode))"
+    digests = [code_identity.digest(module.encode)]
+    code = f"import held_vae, {code_identity.__name__} as i; print(i.digest(held_vae.encode))"
     assert run("python", "-c", code, cwd=tmp_path).stdout.split() == digests
     module.model.weights["w"][2] = 5
-    digests.append(encoder_identity.digest(module.encode))
+    digests.append(code_identity.digest(module.encode))
     module.held_settings.gain = 2
-    digests.append(encoder_identity.digest(module.encode))
+    digests.append(code_identity.digest(module.encode))
     module.Model.run = lambda self, x: None
-    assert len({*digests, encoder_identity.digest(module.encode)}) == 4
+    assert len({*digests, code_identity.digest(module.encode)}) == 4
 
 
 @pytest.mark.parametrize(

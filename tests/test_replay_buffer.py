@@ -111,6 +111,7 @@ def set_ends(*ends):
         (lambda tree: (tree / "data/state/.zarray").unlink(), r"data/state has chunks but no \.zarray"),
         (lambda tree: (tree / "data/state/0.0").write_text("version https://git-lfs.x/v1"), "git lfs pull"),
         (lambda tree: shutil.copytree(tree, tree.with_name("y.zarr")), "several replay buffers"),
+        (lambda tree: (tree / "data/action/1.0").write_bytes(b""), "truncated to nothing"),
         (set_ends(5, 5, 13), r"episode_1.*no steps"),
         (set_ends(5, 4, 13), r"falls at episode 1"),
         (link_out, "outside the source folder"),
@@ -136,3 +137,23 @@ def test_a_pickled_array_is_never_loaded(tmp_path):
         build(tmp_path / "x.zarr")
     assert len(build(tmp_path / "x.zarr", fields=["action"])) == 1
     assert not (tmp_path / "unpickled").exists()
+
+
+def test_a_truncated_jpeg_chunk_is_not_painted_grey(tmp_path):
+    frames = pusht_arrays(1, dtype=np.uint8, side=64)["img"]
+    tree = write_zarr(tmp_path / "x.zarr", {"img": frames}, [1], rows=1)
+    edit_metadata(tree / "data/img", compressor={"id": "imagecodecs_jpeg"})
+    (tree / "data/img/0.0.0.0").write_bytes(imagecodecs.jpeg8_encode(frames[0])[:2000])
+    with pytest.raises(rd.Error, match="cut short"):
+        build(tree)
+
+
+def test_a_zip_is_found_beside_a_broken_one_and_named_when_broken_itself(tmp_path):
+    write_pusht(tmp_path / "tree")
+    archive = shutil.make_archive(tmp_path / "source/p.zarr", "zip", tmp_path / "tree")
+    (tmp_path / "source/junk.zip").write_bytes(b"PK")
+    assert len(build(tmp_path / "source")) == 3
+    with open(archive, "r+b") as file:
+        file.truncate(500)
+    with pytest.raises(rd.Error, match="p.zarr.zip is truncated"):
+        build(tmp_path / "source")

@@ -231,3 +231,27 @@ def test_a_build_that_is_ended_leaves_nothing_running_and_resumes(tmp_path, run,
     assert "4 of 6 shards kept" in run("robo-datasets", *command, cwd=tmp_path).stderr
     assert (tmp_path / "reads").read_text() == "045"  # The first episode is looked at for its features.
     assert rd.verify(tmp_path / "data/fated").steps == 27
+
+
+@pytest.mark.parametrize("change", ["what listing learned", "a helper", "nothing"])
+def test_work_is_reused_only_under_the_same_builder(tmp_path, change):
+    def attempt(offset, helper):
+        class Mine(rd.Builder, skip_registration=True):
+            def list_episodes(self, source):
+                self.offset = offset
+                return [rd.EpisodeRef(str(number), split="train", fingerprint="") for number in range(3)]
+
+            def read_episode(self, episode):
+                reads.append(episode.id)
+                return {"action": [] if episode.id in broken else [helper() + self.offset]}
+
+        return rd.build(Mine, data_dir=tmp_path, workers=1).data_dir
+
+    reads, broken = [], {"2"}
+    with pytest.raises(rd.Error, match="no steps"):
+        attempt(0, lambda: 1)
+    reads.clear()
+    broken.clear()
+    folder = attempt(int(change == "what listing learned"), (lambda: 2) if change == "a helper" else (lambda: 1))
+    assert [episode["action"][0] for episode in rd.episodes(folder)] == [1 if change == "nothing" else 2] * 3
+    assert ("1" in reads) == (change != "nothing")

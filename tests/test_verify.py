@@ -57,6 +57,10 @@ def share_a_shard(folder):
         (lambda f: next(f.glob("*-eval.tfrecord*")).unlink(), "-eval.tfrecord.* is missing"),
         (lambda f: next(f.glob("robo_index*")).unlink(), "is missing or empty"),
         (lambda f: next(f.glob("*-eval.tfrecord*")).write_bytes(b""), "ends before episode"),
+        (
+            lambda f: (f / "features.json").write_text((f / "features.json").read_text().replace("_index", "_indey")),
+            "declares 'episode_metadata/episode_indey'",
+        ),
         (swap_shards, "episode 0 .* not the record that was indexed"),
         (share_a_shard, "is stored in 'train' and again in 'eval'"),
         (

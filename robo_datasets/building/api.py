@@ -79,7 +79,7 @@ def make_request(
     execution: Execution,
     overwrite: bool,
 ) -> engine.Request:
-    root = locate.data_root(data_dir)
+    root = locate.data_root(data_dir or (dataset.data_dir_root if isinstance(dataset, Builder) else None))
     # The recipe looks where no dataset is, so that a damaged one does not keep it from being replaced.
     recipe, source = _recipe_and_source(dataset, source, name, data_dir=root / WORK_FOLDER)
     version = str(recipe.version)

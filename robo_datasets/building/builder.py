@@ -101,6 +101,7 @@ class Builder(Recipe, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
             execution=Execution(beam_options=config.beam_options, beam_runner=config.beam_runner),
             downloads=lambda: self._make_download_manager(download_dir, config),
             overwrite=config.download_mode.overwrite_dataset,
+            accept_any=download_config is None,
         )
         try:
             print(engine.build(request))

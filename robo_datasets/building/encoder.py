@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from robo_datasets import files
-from robo_datasets.building import encoder_identity
+from robo_datasets.building import code_identity
 from robo_datasets.errors import SetupError, describe
 
 EncodeFunction = Callable[[np.ndarray], Any]
@@ -46,7 +46,7 @@ class Encoder:
         """
         if self._file:
             return self._file_hash
-        return hashlib.sha256(encoder_identity.digest(self.function).encode() + latents.tobytes()).hexdigest()
+        return hashlib.sha256(code_identity.digest(self.function).encode() + latents.tobytes()).hexdigest()
 
     def __call__(self, frames: np.ndarray, *, where: str) -> np.ndarray:
         """Maps uint8 frames [B, H, W, C] to mu and logvar, as float32 [2, B, Z]."""

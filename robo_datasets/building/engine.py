@@ -27,6 +27,7 @@ class Request:
     execution: Execution
     downloads: Callable[[], Any]
     overwrite: bool = False
+    accept_any: bool = False  # With no source, whatever is built will do: a program only wants to load it.
 
 
 def build(request: Request) -> str:
@@ -43,10 +44,11 @@ def build(request: Request) -> str:
 
     unchanged = f"{target.full_name} is already built in {target.folder}; nothing to do."
     if _is_built(target) and not overwrite and request.source is None:
-        # Nothing to compare with, unless there are options: a default source is not fetched just to find out.
-        if request.options != BuildOptions():
-            _refuse(target, _changed_options(target, request.options))
-        return unchanged
+        # A default source is not fetched just to compare with it.
+        differences = _changed_options(target, request.options) or _changed_builder(target, request.recipe)
+        if not request.accept_any:
+            _refuse(target, differences)
+        return " ".join([unchanged, *(f"Note that {difference}." for difference in differences)])
 
     source = _source(request)
     listing = listings.choose(request.recipe, source, request.options)
@@ -69,8 +71,10 @@ def build(request: Request) -> str:
         just_published = publish.complete(target)  # Another build may have got further while this one waited.
         if is_done():
             return unchanged
-        receipts = _write_shards(request, plan)
-        check_lock()
+        try:
+            receipts = _write_shards(request, plan)
+        finally:
+            check_lock()  # Its loss is the cause of any other fault.
         built = publish.publish(target, request.recipe, origin, listing, plan, receipts)
     return report.of_build(built, target.folder)
 
@@ -158,6 +162,12 @@ def _changed_options(target: Target, options: BuildOptions) -> list[str]:
         for key, value in options.as_json().items()
         if stored.get(key, defaults[key]) != value
     ]
+
+
+def _changed_builder(target: Target, recipe: Recipe) -> list[str]:
+    stored = manifest.read(target.folder).source
+    is_same = stored.builder == recipe._origin()["builder"] or (stored.format and target.name == recipe.name)
+    return [] if is_same else [f"it was built from {stored.builder or stored.path}"]
 
 
 def _changed_source(target: Target, source: manifest.Source) -> list[str]:

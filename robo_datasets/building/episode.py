@@ -96,6 +96,9 @@ class PreparedEpisode:
         for name, value in entries.items():
             self._add(name, value)
         self.length = self._common_length()
+        for name, declared in recipe.FEATURES.items():
+            if isinstance(declared, tfds.features.Image) and name not in self.available:
+                self.remarks.add("warning", name, "the source does not have this camera")
 
     def _add(self, name: str, value: Any) -> None:
         if isinstance(value, LeftOut):
@@ -108,6 +111,7 @@ class PreparedEpisode:
                 self.remarks.add("left out", name, "not among --fields")
                 return
         values = column.values() if callable(column.values) else column.values
+        values = _plain(values)
         self._columns[name] = column
         self.remarks.add("conversion", name, *column.conversions)
         self.remarks.add("lossy", name, *column.lossy)
@@ -270,6 +274,15 @@ def _flattened(columns: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             yield from _flattened(value, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value
+
+
+def _plain(values: Any) -> Any:
+    """Turns another library's array into NumPy's, and one text in any wrapping into `str`."""
+    if hasattr(values, "__array__") and not isinstance(getattr(values, "dtype", None), np.dtype):
+        values = np.asarray(values)  # Iterating a DataFrame would give the names of its columns.
+    if isinstance(values, np.ndarray) and not values.ndim and values.dtype.kind in "USO":
+        values = values.item()
+    return values.decode(errors="surrogateescape") if isinstance(values, bytes) else values
 
 
 def _with_kind(column: Column, declared: Any) -> Column:

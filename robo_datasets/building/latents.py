@@ -63,7 +63,7 @@ def encode(
         recipe,
         source=source.folder,
         name=name,
-        data_dir=data_dir,
+        data_dir=root,
         eval_split_name=held_out[0] if held_out else "eval",
         overwrite=overwrite,
         workers=workers,

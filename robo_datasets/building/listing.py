@@ -16,6 +16,7 @@ from robo_datasets.building.recipe import Recipe, needs_source
 from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.selection import EpisodeRanges
 from robo_datasets.sources.episode import EpisodeRef
+from robo_datasets.sources.reader import Reader
 from robo_datasets.store.manifest import Note, Skipped
 
 
@@ -29,6 +30,7 @@ class Listing:
     fingerprints: list[str]
     skipped: list[Skipped]  # Known to be bad without reading them.
     notes: list[Note]
+    learned: dict[str, object]  # What `list_episodes` set on the recipe, which may shape every episode.
 
     def identity(self, position: int) -> bytes:
         """Returns bytes that change whenever the episode's record might."""
@@ -42,11 +44,9 @@ class Listing:
         return digest.hexdigest()
 
 
-def list_all(recipe: Recipe, source: UPath | None, options: BuildOptions) -> list[EpisodeRef]:
-    """Readies the recipe for reading, and returns every episode of the source."""
+def _list_all(recipe: Recipe, source: UPath | None) -> list[EpisodeRef]:
     if source is not None and source.protocol != "hf" and not source.exists():
         raise SetupError(f"The source {source} does not exist. Check the path.")
-    recipe.options, recipe.notes = options, []
     try:
         refs = list(recipe.list_episodes(source))
     except (AttributeError, TypeError) as error:
@@ -65,7 +65,12 @@ def list_all(recipe: Recipe, source: UPath | None, options: BuildOptions) -> lis
 
 
 def choose(recipe: Recipe, source: UPath | None, options: BuildOptions) -> Listing:
-    refs = list_all(recipe, source, options)
+    """Readies the recipe for reading, and returns the episodes that the options ask for."""
+    recipe.options, recipe.notes = options, []
+    before = dict(vars(recipe))
+    refs = _list_all(recipe, source)
+    # A reader's fingerprints already cover what it knows.
+    learned = {k: v for k, v in vars(recipe).items() if v is not before.get(k) and not isinstance(v, Reader)}
     indices = np.fromiter((i if ref.index is None else ref.index for i, ref in enumerate(refs)), np.int64, len(refs))
     if indices[0] < 0 or (np.diff(indices) <= 0).any():
         raise SetupError(
@@ -91,7 +96,7 @@ def choose(recipe: Recipe, source: UPath | None, options: BuildOptions) -> Listi
                 kept.append(position)
         refs, indices, sides = [refs[i] for i in kept], indices[kept], [sides[i] for i in kept]
     notes = [Note("warning", text) for text in recipe.notes] + notes
-    return Listing(refs, indices.tolist(), sides, list(_fingerprints(refs, source)), skipped, notes)
+    return Listing(refs, indices.tolist(), sides, list(_fingerprints(refs, source)), skipped, notes, learned)
 
 
 def _unreadable(refs: list[EpisodeRef], indices: np.ndarray, chosen: np.ndarray, bad: list[int]) -> Error:

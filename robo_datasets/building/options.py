@@ -38,7 +38,9 @@ class BuildOptions(ReadOptions):
             "fields": _parse_names,
             "bgr": _parse_names,
             "resize": _parse_size,
+            "eval_fraction": float,
         }
+        given = {key: value.item() if isinstance(value, np.generic) else value for key, value in given.items()}
         return cls(**{key: parsers[key](v) if key in parsers else v for key, v in given.items() if v is not None})
 
     def __post_init__(self) -> None:

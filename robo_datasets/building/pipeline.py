@@ -63,7 +63,7 @@ def run(
                 show()
             finally:
                 signals.stop()
-    files.remove_folder(work / "runs")
+    files.remove_folder(files.path(signals.location))
     if failure:
         raise Error(failure)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-import inspect
+import importlib.metadata
 import math
 import operator
 import pickle
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from robo_datasets.building import code_identity
 from robo_datasets.building.episode import BadEpisode, PreparedEpisode, Spec, blaming
 from robo_datasets.building.listing import Listing
 from robo_datasets.building.recipe import Recipe
@@ -62,7 +63,7 @@ class _Probe:
 def make(recipe: Recipe, listing: Listing, version: str) -> Plan:
     """Plans the shards. The result depends on the source and the options, never on the workers."""
     probe = _probe(recipe, listing)
-    salt = _salt(recipe, probe.spec, version)
+    salt = _salt(recipe, listing, probe.spec, version)
     shards, total = [], 0
     sides = np.array(listing.splits, object)
     for split in sorted(set(listing.splits), key=lambda name: (name != "train", name)):
@@ -82,15 +83,22 @@ def _shard_count(size: int) -> int:
     return 1 << math.ceil(math.log2(wanted))
 
 
-def _salt(recipe: Recipe, spec: Spec, version: str) -> bytes:
+def _salt(recipe: Recipe, listing: Listing, spec: Spec, version: str) -> bytes:
     """Returns what, beside its episodes, decides a shard's bytes."""
-    try:
-        code = inspect.getsource(type(recipe).read_episode)
-    except (OSError, TypeError):  # Typed at a prompt.
-        code = ""
+    code = code_identity.digest(type(recipe), code_only=True), code_identity.digest(listing.learned)
     options = recipe.options
     content = (options.allow_missing_chunks, options.image_format, options.resize, options.bgr, options.fields)
-    return repr((FORMAT_VERSION, version, recipe._origin(), code, content, spec.layout())).encode()
+    return repr(
+        (
+            FORMAT_VERSION,
+            importlib.metadata.version("robo_datasets"),
+            version,
+            recipe._origin(),
+            code,
+            content,
+            spec.layout(),
+        )
+    ).encode()
 
 
 def _probe(recipe: Recipe, listing: Listing) -> _Probe:

@@ -9,7 +9,7 @@ import numpy as np
 from robo_datasets import limits
 from robo_datasets.building.notes import Remarks
 from robo_datasets.errors import Error
-from robo_datasets.store.fields import TEXT, Field
+from robo_datasets.store.fields import METADATA, TEXT, Field
 
 _CLOCK_NAME = re.compile(r"(^|[/_.])(times?|(time)?stamps?|clock)($|[/_.])", re.IGNORECASE)
 _CLOCK_FROM = 1e4  # From here on, float32 no longer resolves a millisecond in a count of seconds.
@@ -37,7 +37,8 @@ class Tensor:
 
     def count_from_start(self) -> int:
         """Makes clock times count from the first step. Returns the origin in nanoseconds: 0 if the times are small."""
-        first = float(np.ravel(self._values[:1])[0]) if self.length else 0.0
+        times = np.ravel(self._values[:])
+        first = float(next(iter(times[np.isfinite(times)]), 0.0))
         if self._values.dtype != np.float64 or not _CLOCK_FROM <= abs(first) < 2.0**63:
             return 0
         self._origin = first
@@ -81,6 +82,8 @@ class Tensor:
                 f"{stored.dtype.name} cannot. Give every episode one type, or leave the field out with --fields."
             )
         self._remarks.add("lossy" if rounds else "conversion", name, change)
+        if rounds and name.startswith(METADATA) and abs(stored - values).max() > 0.5:
+            self._remarks.add("warning", name, "float32 is too coarse for so large a number; give it as an integer")
         if rounds and len(values) > 1:
             spread = np.ptp(values, axis=0)
             if ((np.abs(stored - values).max(axis=0) > spread / 100) & (spread > 1e-4)).any():

@@ -9,6 +9,10 @@ from robo_datasets.building.formats import FormatBuilder
 from robo_datasets.sources.rollouts import RolloutReader
 
 
+class _Reader(RolloutReader):
+    IS_WORLD_MODELS = True
+
+
 class Builder(FormatBuilder):
     """A folder of npz rollouts, such as `robo-datasets record car_racing` writes."""
 
@@ -20,7 +24,7 @@ class Builder(FormatBuilder):
     CITATION = Path(__file__).with_name("CITATIONS.bib").read_text(encoding="utf-8")
     LICENSE = "MIT (that of the World Models code; the rollouts are your own)"
     RATE_HZ = 50
-    READER = RolloutReader
+    READER = _Reader
     FEATURES = {
         "observation/image": tfds.features.Image(shape=(64, 64, 3), encoding_format="png", doc="The screen, RGB."),
         "action": tfds.features.Tensor(

@@ -5,8 +5,6 @@ import click
 from robo_datasets.cli import export_training, options
 from robo_datasets.errors import counted
 
-_split = click.option("--split", default="all", show_default=True, metavar="S", help="Only this split.")
-
 
 @click.group("export", commands=[export_training.series, export_training.norm_stats])
 def command() -> None:
@@ -17,7 +15,7 @@ def command() -> None:
 @click.argument("name")
 @click.option("-o", "--output", required=True, metavar="FILE.hdf5", help="The file to write.")
 @options.episodes
-@_split
+@options.split
 @options.data_dir
 def robomimic(name: str, output: str, episodes: str | None, split: str, data_dir: str | None) -> None:
     """Writes an HDF5 file that robomimic trains on."""
@@ -32,7 +30,7 @@ def robomimic(name: str, output: str, episodes: str | None, split: str, data_dir
 @click.argument("name")
 @click.option("-o", "--output", required=True, metavar="DIR", help="A folder, which several datasets may share.")
 @options.episodes
-@_split
+@options.split
 @options.data_dir
 def rerun(name: str, output: str, episodes: str | None, split: str, data_dir: str | None) -> None:
     """Writes a Rerun recording of each episode."""

@@ -9,7 +9,7 @@ from robo_datasets.cli import options
 @click.argument("name")
 @click.option("-o", "--output", required=True, metavar="FILE.npz", help="The file to write.")
 @options.episodes
-@click.option("--split", default="all", show_default=True, metavar="S", help="Only this split.")
+@options.split
 @click.option(
     "--max-frames", type=click.IntRange(min=1), metavar="T", help="Pad episodes to this length. Default: the longest."
 )

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import warnings
 
 import click
 
@@ -36,4 +37,5 @@ class _Commands(click.Group):
 @click.version_option(package_name="robo_datasets")
 def main() -> None:
     """Builds robot recordings into verified, ordinary RLDS, and shows and exports the result."""
+    warnings.formatwarning = lambda message, *where, **more: f"Warning: {message}\n"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

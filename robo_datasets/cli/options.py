@@ -15,7 +15,7 @@ def _import_modules(context: click.Context, parameter: click.Parameter, modules:
     for module in (name.strip() for names in modules for name in names.split(",")):
         try:
             importlib.import_module(module)
-        except ImportError as error:
+        except (ImportError, TypeError, ValueError) as error:
             raise SetupError(
                 f"Cannot import {module!r} ({describe(error)}). Give a module's name, without .py, that is installed "
                 "or in the current folder."
@@ -28,6 +28,7 @@ data_dir = click.option(
     help="Folder or URL of built datasets. Default: $TFDS_DATA_DIR or ~/tensorflow_datasets.",
 )
 episodes = click.option("--episodes", metavar="0:3,7", help="Only these episodes, by episode_index.")
+split = click.option("--split", default="all", show_default=True, metavar="S", help="Only this split.")
 imports = click.option(
     "--imports",
     metavar="MODULE",

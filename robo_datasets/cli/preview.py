@@ -9,7 +9,7 @@ from robo_datasets.cli import options
 @click.argument("name")
 @click.option("-o", "--output", required=True, metavar="FILE", help="A name ending in .mp4, .gif, .png or .html.")
 @options.episodes
-@click.option("--split", default="all", show_default=True, metavar="S", help="Only this split.")
+@options.split
 @options.data_dir
 def command(name: str, output: str, episodes: str | None, split: str, data_dir: str | None) -> None:
     """Shows a dataset as a video, a contact sheet or a page of checks.

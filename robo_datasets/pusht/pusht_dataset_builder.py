@@ -56,7 +56,7 @@ class Builder(rd.Builder):
             ) from error
 
     def list_episodes(self, source: UPath) -> list[rd.EpisodeRef]:
-        fields = self.options.fields and tuple(_MADE_FROM.get(name, name) for name in self.options.fields)
+        fields = self.options.fields and (*self.options.fields, *filter(None, map(_MADE_FROM.get, self.options.fields)))
         self._reader = ReplayBufferReader(source, dataclasses.replace(self.options, fields=fields))
         episodes = self._reader.list_episodes()
         self.notes += self._reader.notes

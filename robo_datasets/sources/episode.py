@@ -61,6 +61,11 @@ class Column:
     warnings: Sequence[str] = ()
     frame_dtype: str | None = None
 
+    def __post_init__(self) -> None:
+        for phrases in ("conversions", "lossy", "warnings"):
+            if isinstance(phrase := getattr(self, phrases), str):
+                object.__setattr__(self, phrases, [phrase])
+
 
 @dataclasses.dataclass(frozen=True)
 class LeftOut:

@@ -1,6 +1,5 @@
 """Diffusion Policy's replay buffer: time-major zarr arrays under `data/`, cut by `meta/episode_ends`."""
 
-import contextlib
 import functools
 import hashlib
 import re
@@ -31,11 +30,11 @@ class ReplayBufferReader(Reader):
 
     @classmethod
     def matches(cls, source: UPath) -> bool:
-        if source.name.lower().endswith((".zarr", ".zarr.zip")):
+        is_named = source.name.lower().endswith((".zarr", ".zarr.zip"))
+        try:
+            return is_named or bool(_folders(source, _SEARCH_DEPTH) or _zipped(source))
+        except Error:  # Reading it says what is wrong.
             return True
-        with contextlib.suppress(Error):
-            return bool(_folders(source, _SEARCH_DEPTH) or _zipped(source))
-        return source.is_file()  # A zip that does not open: reading it says why.
 
     def list_episodes(self) -> list[EpisodeRef]:
         tree = self._find_tree()
@@ -79,7 +78,7 @@ class ReplayBufferReader(Reader):
     def _find_tree(self) -> Tree:
         trees = _folders(self.source, _SEARCH_DEPTH) or _zipped(self.source)
         if not trees:
-            raise SetupError(f"{self.source} holds no replay buffer. Give {self.LOOKS_FOR}.")
+            raise SetupError(f"{self.source} holds no replay buffer that opens. Give {self.LOOKS_FOR}.")
         if len(trees) > 1:
             raise SetupError(f"{self.source} holds several replay buffers: {listed(trees)}. Give one of them.")
         return trees[0]
@@ -91,7 +90,8 @@ class ReplayBufferReader(Reader):
         limits.check(f"arrays in {tree}", len(described), limits.FIELDS)
         for metadata_key in described:
             array = ZarrArray.open(tree, metadata_key, allow_missing=self.options.allow_missing_chunks)
-            if array is None or array.key == _ENDS:
+            is_migrated = metadata_key.replace("/zarr.json", "/.zarray") in entries and "zarr.json" in metadata_key
+            if array is None or array.key == _ENDS or is_migrated:
                 continue
             if not (array.key.startswith("data/") and array.shape):
                 self._left_out[array.key] = LeftOut("not a column of steps under data/")
@@ -159,12 +159,17 @@ def _folders(folder: UPath, depth: int) -> list[Tree]:
 
 def _zipped(source: UPath) -> list[Tree]:
     trees = []
-    for file in [source] if source.is_file() else sorted(source.iterdir()):
-        is_zip = file.name.lower().endswith(".zip") and not files.is_clutter(file.name) and file.is_file()
-        if is_zip:
+    for file in [source] if source.is_file() else [source / name for name in sorted(files.sizes(source))]:
+        if not file.name.lower().endswith(".zip") or files.is_clutter(file.name):
+            continue
+        try:
             files.check_link(source, file)
             with open_zip(file) as archive:
                 names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
-            prefixes = {match[1] for name in names if (match := re.match(rf"((?:.*/)?){_ENDS}/", name))}
-            trees += [Tree(file, prefix) for prefix in sorted(prefixes)]
+        except Error:
+            if file == source or file.name.lower().endswith(".zarr.zip"):
+                raise
+            continue  # It may be any archive that lies beside the recording.
+        prefixes = {match[1] for name in names if (match := re.match(rf"((?:.*/)?){_ENDS}/", name))}
+        trees += [Tree(file, prefix) for prefix in sorted(prefixes)]
     return trees

@@ -29,6 +29,7 @@ _SHIFTED = "moved one step earlier: this writer saves each frame after its actio
 class RolloutReader(Reader):
     FORMAT = "rollouts"
     LOOKS_FOR = ".npz files of one episode each, with obs and action, or observations and actions (World Models)"
+    IS_WORLD_MODELS = False  # Whether the user has said so. Other tools use ctallec's names with the usual alignment.
 
     @classmethod
     def matches(cls, source: UPath) -> bool:
@@ -62,6 +63,13 @@ class RolloutReader(Reader):
         if len(frames.shape) != 4:
             raise Error(f"{frames_key!r} in {episode.file} is {list(frames.shape)}, not frames. Save [T, H, W, 3].")
         length = frames.shape[0]
+        # ctallec draws 1,000 or 1,001 actions in advance, however long the episode.
+        if is_shifted and not self.IS_WORLD_MODELS and arrays["actions"].shape[:1] < (min(length + 1, 1000),):
+            raise Error(
+                f"{episode.file} has the names of ctallec's rollouts, where a frame follows its action, but not their "
+                "surplus of actions. If it is one, build it as `car_racing --source PATH --name NAME`. If each action "
+                "follows its frame, name the arrays obs and action."
+            )
         limits.check(f"steps in {episode.file}", length, limits.EPISODE_STEPS)
         limits.check_frame(episode.file, frames.shape[1:])
         limits.check(f"channels of {episode.file}", frames.shape[3], 4)

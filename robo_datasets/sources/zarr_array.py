@@ -119,6 +119,8 @@ class ZarrArray:
         chunks = {}
         for key in self._keys(first, last):
             content = self._tree.read(f"{self.key}/{key}", most=2 * self._chunk_bytes + zarr_codecs.SLACK_BYTES)
+            if content == b"":  # zarr would take an empty shard for an absent one.
+                raise Error(f"{self}: the chunk {key} is truncated to nothing. Copy the source again.")
             if content is not None:
                 chunks[key] = content
             elif not self._allow_missing:

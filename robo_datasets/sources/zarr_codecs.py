@@ -8,6 +8,8 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
+from robo_datasets.store import images
+
 SLACK_BYTES = 16 << 20  # What a chunk may hold beyond its claimed size: text has no fixed width.
 
 _PICTURES = re.compile(r"imagecodecs_(jpegxl|jpeg2k|jpeg|png|webp|avif|qoi)")
@@ -43,6 +45,8 @@ def read_rows(metadata: Mapping[str, Any], chunks: Mapping[str, bytes], rows: sl
         file, codec, bare = "zarr.json", metadata["codecs"][-1]["name"], {"codecs": metadata["codecs"][:-1]}
     codec = codec.removeprefix("numcodecs.")
     if picture := _PICTURES.fullmatch(codec):
+        for content in chunks.values():
+            images.check_whole(content)
         decode, out = getattr(imagecodecs, f"{picture[1]}_decode"), np.empty(metadata["chunks"], metadata["dtype"])
         chunks = {key: decode(content, out=out.squeeze()).tobytes() for key, content in chunks.items()}
     elif codec in _COMPRESSORS:

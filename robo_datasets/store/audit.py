@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, cast
 
+import msgspec
 import numpy as np
 from upath import UPath
 
@@ -25,7 +26,7 @@ def audit_documents(manifest: Manifest, shard_folder: UPath) -> Iterator[str]:
     """Yields the faults of the two files that TFDS reads."""
     try:
         listed = [(shard.split, shard.name, shard.records) for shard in tfds_folder.read_info(shard_folder).shards]
-        declared = {field.name: field for field in tfds_folder.read_spec(shard_folder).fields}
+        spec = tfds_folder.read_spec(shard_folder)
     except Error as error:
         yield str(error)
         return
@@ -33,7 +34,13 @@ def audit_documents(manifest: Manifest, shard_folder: UPath) -> Iterator[str]:
     for split, name, count in sorted(set(listed) ^ set(expected)):
         side = "lists" if (split, name, count) in listed else "does not list"
         yield f"{DATASET_INFO} {side} {name} with {count} records in {split!r}, unlike the manifest"
-    for field in manifest.fields:
+    declared = {field.name: field for field in (*spec.fields, *spec.scalars.values())}
+    stored_fields = list(manifest.fields)
+    if manifest.source.format != tfds_folder.INDEXED:  # An index adds our metadata, and may leave fields out.
+        stored_fields += [msgspec.structs.replace(f, name=METADATA + f.name) for f in manifest.metadata_fields]
+        for name in sorted({*declared, *spec.left_out} - {field.name for field in stored_fields}):
+            yield f"{FEATURES} declares {name!r}, which is not stored"
+    for field in stored_fields:
         found = declared.get(field.name)
         sides = zip(found.shape, field.shape, strict=False) if found else ()
         if (

@@ -40,13 +40,17 @@ def claimed_size(data: bytes) -> tuple[int, int]:
     raise Malformed(f"a frame is not a whole PNG or JPEG (it starts with {data[:8]!r})")
 
 
+def check_whole(data: bytes) -> None:
+    """Refuses a truncated JPEG, whose missing part libjpeg would paint grey without a word."""
+    if format_of(data) == "jpeg" and data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):
+        raise Malformed("a JPEG frame is cut short")
+
+
 def decode(data: bytes) -> np.ndarray:
     """Decodes a PNG or JPEG as it is, to uint8 or uint16."""
     limits.check_frame("an encoded image", claimed_size(data))
     is_png = format_of(data) == "png"
-    # libjpeg paints the missing part of a truncated picture grey and reports nothing.
-    if not is_png and data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):
-        raise Malformed("a JPEG frame is cut short")
+    check_whole(data)
     try:
         frame: np.ndarray = imagecodecs.png_decode(data) if is_png else imagecodecs.jpeg8_decode(data)
     except (RuntimeError, ValueError) as error:

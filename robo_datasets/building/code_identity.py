@@ -20,8 +20,11 @@ _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "pureli
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, PurePath, np.generic, np.dtype)
 
 
-def digest(function: object) -> str:
-    """Follows closures, defaults, globals and attributes as far as libraries, and takes the weights of their models."""
+def digest(function: object, *, code_only: bool = False) -> str:
+    """Follows closures, defaults, globals and attributes as far as libraries, and takes the weights of their models.
+
+    With `code_only`, a function's variables are passed over, unless they hold further code.
+    """
     result = hashlib.sha256()
     seen: dict[int, tuple[int, object]] = {}  # Holds each object, so that no other can take its id.
     pending = [function]
@@ -36,6 +39,8 @@ def digest(function: object) -> str:
         else:
             seen[id(value)] = len(seen), value
             parts = list(_parts(value))
+            if code_only and isinstance(value, types.FunctionType):
+                parts = [part for part in parts if isinstance(part, types.CodeType | types.FunctionType | type)]
             result.update(f"<{type(value).__name__} of {len(parts)}>".encode())
             pending += parts
     return result.hexdigest()
