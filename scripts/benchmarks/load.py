@@ -1,7 +1,7 @@
 """The loader beside the two usual ways to window `tfds.load`, its memory, and its time to the first batch.
 
 `decode_late`, `decode_first` and `ours` each take a built folder and run through `harness.measure`. They return
-`windows_per_s`, `first_batch_s` and `above_imports_mb`.
+`windows_per_s`, `cpu_ms_per_window`, `first_batch_s` and `above_imports_mb`.
 """
 
 import contextlib
@@ -145,8 +145,8 @@ def _report(bench: Bench, label: str, function: Callable[..., Figures], **argume
     figures = bench.median(lambda: measure(function, **arguments), by="windows_per_s")
     bench.row(
         label,
-        f"{figures['windows_per_s']:7,.0f} windows/s, first batch {figures['first_batch_s']:.2f} s, "
-        f"{figures['above_imports_mb']:,.0f} MB above imports",
+        f"{figures['windows_per_s']:7,.0f} windows/s, {figures['cpu_ms_per_window']:.2f} ms of CPU each, "
+        f"first batch {figures['first_batch_s']:.2f} s, {figures['above_imports_mb']:,.0f} MB above imports",
     )
     return figures
 
