@@ -20,10 +20,11 @@ from robo_datasets.store.fields import Field
 
 def build(job_name: str, source: str, folder: str) -> Figures:
     """Builds every field, where the peers write only the frames, state and action."""
-    job = JOBS[job_name]
-    rd.build(source, name="warm", data_dir=folder, workers=CORES, episodes=job.episodes[0], fields="action")  # Imports.
+    what: dict[str, Any] = {"dataset": "pusht", "source": source} if job_name == "pusht" else {"dataset": source}
+    options, episodes = {**what, "data_dir": folder, "workers": CORES}, JOBS[job_name].episodes
+    rd.build(**options, name="warm", episodes=episodes[0], fields="action")  # Does the imports.
     start = time.perf_counter()
-    built = rd.build(source, name="timed", data_dir=folder, workers=CORES, episodes=job.episodes)
+    built = rd.build(**options, name="timed", episodes=episodes)
     return {"seconds": time.perf_counter() - start, "folder": built.data_dir}
 
 
