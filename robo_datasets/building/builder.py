@@ -11,13 +11,12 @@ from etils.epath import gpath
 
 from robo_datasets import files, registry
 from robo_datasets.building import engine
-from robo_datasets.building.episode import FLAGS, IDENTITY
 from robo_datasets.building.options import BuildOptions, Execution
 from robo_datasets.building.recipe import Recipe
 from robo_datasets.building.workspace import Target
 from robo_datasets.errors import Error, SetupError, import_extra
 from robo_datasets.store import features
-from robo_datasets.store.fields import METADATA
+from robo_datasets.store.fields import FLAGS, IDENTITY, METADATA
 from robo_datasets.store.manifest import DATASET_INFO
 
 _CACHED = ("info", "_example_specs")
@@ -53,8 +52,12 @@ class Builder(Recipe, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
         """The stored spec once the dataset is built, and the declared one until then."""
         return self._info()
 
+    def is_prepared(self) -> bool:
+        """As TFDS's, without its warning for a dataset that is simply not built yet."""
+        return bool((self.data_path / DATASET_INFO).exists())
+
     def _info(self) -> tfds.core.DatasetInfo:
-        if (self.data_path / DATASET_INFO).exists():
+        if self.is_prepared():
             info = tfds.core.DatasetInfo(builder=self)  # Anything declared here would beat what is stored.
             info.read_from_directory(self.data_dir)
             return info

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from robo_datasets.building.episode import PreparedEpisode, Spec, blaming
+from robo_datasets.building.episode import PreparedEpisode
+from robo_datasets.building.faults import blaming
 from robo_datasets.building.recipe import Recipe
+from robo_datasets.building.spec import Spec
 from robo_datasets.errors import Error
 from robo_datasets.sources.episode import EpisodeRef
 from robo_datasets.store import images

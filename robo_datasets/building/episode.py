@@ -1,11 +1,7 @@
 """One episode between reading and storing: its columns chosen, typed and checked against the dataset's spec."""
 
-import contextlib
 import dataclasses
-import sysconfig
-import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -13,64 +9,16 @@ import numpy as np
 import tensorflow_datasets as tfds
 
 from robo_datasets import limits
-from robo_datasets.building.cameras import Camera, peek
+from robo_datasets.building import columns
+from robo_datasets.building.cameras import Camera
 from robo_datasets.building.notes import Remarks
 from robo_datasets.building.recipe import Recipe
+from robo_datasets.building.spec import Spec, described
 from robo_datasets.building.tensors import Tensor
-from robo_datasets.errors import Error, SetupError, describe, listed
+from robo_datasets.errors import Error, SetupError, listed
 from robo_datasets.selection import choose_fields
 from robo_datasets.sources.episode import Column, EpisodeRef, LeftOut
-from robo_datasets.store import images
-from robo_datasets.store.fields import METADATA, TEXT, Field
-
-FLAGS = (
-    Field("is_first", "bool", doc="True on the episode's first step."),
-    Field("is_last", "bool", doc="True on the episode's last step."),
-)
-IDENTITY = (
-    Field("episode_id", TEXT, doc="Names the episode, on any machine."),
-    Field("episode_index", "int64", doc="The episode's position in the source's natural order."),
-    Field("first_step", "int64", doc="The step at which this record starts: 0 unless a long episode spans records."),
-)
-_LIBRARIES = (str(Path(__file__).parents[1]), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
-
-
-class BadEpisode(Error):
-    """A fault of one episode, which `skip_bad` passes over."""
-
-    def with_hint(self) -> Error:
-        return Error(f"{self} To build without the episodes that fail, pass --skip-bad.")
-
-
-@dataclasses.dataclass(frozen=True)
-class Spec:
-    """The fields that every episode must have, and the episode that they were taken from."""
-
-    fields: tuple[Field, ...]
-    metadata: tuple[Field, ...]
-    taken_from: str
-
-    def layout(self) -> tuple[tuple[object, ...], ...]:
-        return tuple((field.name, field.dtype, field.shape, field.encoding) for field in self.fields + self.metadata)
-
-
-@contextlib.contextmanager
-def blaming(episode: EpisodeRef) -> Iterator[None]:
-    """Turns whatever goes wrong with an episode's data into a `BadEpisode` that names the episode and its file."""
-    try:
-        yield
-    except (SetupError, BadEpisode):
-        raise
-    except Exception as error:
-        place = f"episode {episode.id!r}" + (f" ({episode.file})" if episode.file not in str(error) else "")
-        message = f"{place}: {describe(error)}"
-        if not isinstance(error, Error):
-            frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARIES)]
-            message += f" (at {frames[-1].filename}:{frames[-1].lineno})." if frames else "."
-        # Skipping for want of memory or a network would drop good episodes.
-        of_machine = isinstance(error, MemoryError | ConnectionError | TimeoutError | ImportError)
-        of_machine |= type(error).__module__.partition(".")[0] in ("botocore", "aiohttp", "gcsfs")
-        raise (SetupError if of_machine else BadEpisode)(message) from error
+from robo_datasets.store.fields import FLAGS, IDENTITY, METADATA, TEXT, Field
 
 
 class PreparedEpisode:
@@ -91,7 +39,7 @@ class PreparedEpisode:
         self._recipe = recipe
         self._columns: dict[str, Column] = {}
         self._constant_text: dict[str, str] = {}
-        entries = dict(_flattened(raw))
+        entries = dict(columns.flattened(raw))
         limits.check("fields", len(entries), limits.FIELDS)
         for name, value in entries.items():
             self._add(name, value)
@@ -110,8 +58,7 @@ class PreparedEpisode:
             if not (self._recipe.options.wants(name) or name in ("is_first", "is_last")):
                 self.remarks.add("left out", name, "not among --fields")
                 return
-        values = column.values() if callable(column.values) else column.values
-        values = _plain(values)
+        values = columns.plain(column.values() if callable(column.values) else column.values)
         self._columns[name] = column
         self.remarks.add("conversion", name, *column.conversions)
         self.remarks.add("lossy", name, *column.lossy)
@@ -123,7 +70,7 @@ class PreparedEpisode:
         elif isinstance(values, str):
             self._constant_text[name] = values
         else:
-            column = _with_kind(dataclasses.replace(column, values=values), self._recipe.FEATURES.get(name))
+            column = columns.with_kind(dataclasses.replace(column, values=values), self._recipe.FEATURES.get(name))
             if column.kind == "tensor":
                 self.tensors[name] = Tensor(name, column.values, self.remarks)
             else:
@@ -138,7 +85,10 @@ class PreparedEpisode:
         steps = lengths[reference]
         for name, length in lengths.items():
             if length != steps:
-                raise unequal(name, length, reference, steps)
+                raise Error(
+                    f"{name!r} has {length} steps but {reference!r} has {steps}. "
+                    f"Export the episode again, or leave {name!r} out with --fields."
+                )
         if not steps:
             raise Error("it has no steps. Remove it from the source.")
         if self.ref.steps not in (None, steps):
@@ -162,40 +112,14 @@ class PreparedEpisode:
         for name in recipe.FEATURES:
             if name not in found and name not in recipe.VARYING and recipe.options.wants(name):
                 raise Error(f"it has no {name!r}, only {listed(list(found))}. Is this the source of {recipe.name}?")
-        fields = {name: self._described(found[name]) for name in self._columns}
+        fields = {name: described(found[name], column, recipe) for name, column in self._columns.items()}
         for name, tensor in self.tensors.items():
             if tensor.may_be_clock:
                 origin = _origin_name(name)
                 fields.setdefault(origin, Field(origin, "int64", doc=f"The clock, in ns, where {name} is 0."))
         for field in fields.values():
             field.check(where=where)
-        steps = sorted((f for f in fields.values() if not f.name.startswith(METADATA)), key=lambda f: f.name)
-        extras = sorted((f for f in fields.values() if f.name.startswith(METADATA)), key=lambda f: f.name)
-        return Spec(
-            (*steps, *(flag for flag in FLAGS if flag.name not in fields)),
-            (*IDENTITY, *(msgspec.structs.replace(f, name=f.name.removeprefix(METADATA)) for f in extras)),
-            self.ref.id,
-        )
-
-    def _described(self, field: Field) -> Field:
-        column, declared = self._columns[field.name], self._recipe.FEATURES.get(field.name)
-        names = tuple(map(str, column.names)) if column.names is not None and len(column.names) == field.size else None
-        field = msgspec.structs.replace(field, source_name=column.source_name, names=names)
-        if declared is None:
-            return field
-        expected = tuple(declared.shape)
-        fits = len(expected) == len(field.shape) and all(
-            e in (None, f) for e, f in zip(expected, field.shape, strict=False)
-        )
-        if not (fits or field.name in self._recipe.VARYING or (field.is_image and self._recipe.options.resize)):
-            raise Error(
-                f"{field.name!r} is {field.describe()} but {self._recipe.name} declares the shape {list(expected)}. "
-                "Check the source, or build it under a name of its own: `robo-datasets build PATH --name NAME`."
-            )
-        dtype = np.dtype(declared.np_dtype)
-        if field.is_numeric and dtype.kind in "biuf":
-            field = msgspec.structs.replace(field, dtype="float32" if dtype.kind == "f" else dtype.name)
-        return msgspec.structs.replace(field, doc=declared.doc.desc or "")
+        return Spec.of(fields, taken_from=self.ref.id)
 
     def conform(self, spec: Spec) -> None:
         """Checks the episode against the dataset's fields, and makes its columns give the dataset's types."""
@@ -207,13 +131,13 @@ class PreparedEpisode:
         for name, text in self._constant_text.items():
             steps = self.length or limits.EPISODE_STEPS
             self.tensors[name] = Tensor(name, np.broadcast_to(np.array(text, object), (steps,)), self.remarks)
-        columns = {**self._step_columns(), **self.scalars}
-        for name in sorted((expected.keys() ^ columns.keys()) - {flag.name for flag in FLAGS}):
+        present = {**self._step_columns(), **self.scalars}
+        for name in sorted((expected.keys() ^ present.keys()) - {flag.name for flag in FLAGS}):
             raise Error(
                 f"it {'lacks' if name in expected else 'has'} {name!r}, unlike episode {spec.taken_from!r}. "
                 "Choose the fields that all episodes have with --fields."
             )
-        for name, column in columns.items():
+        for name, column in present.items():
             found, wanted = column.field, expected[name]
             same_type = found.dtype == wanted.dtype or (found.is_numeric and wanted.is_numeric)
             if not same_type or (found.shape, found.is_image) != (wanted.shape, wanted.is_image):
@@ -257,56 +181,5 @@ class PreparedEpisode:
             yield frames
 
 
-def unequal(name: str, length: int, reference: str, steps: int) -> Error:
-    return Error(
-        f"{name!r} has {length} steps but {reference!r} has {steps}. "
-        f"Export the episode again, or leave {name!r} out with --fields."
-    )
-
-
 def _origin_name(clock: str) -> str:
     return f"{METADATA}{clock.replace('/', '_')}_origin_ns"
-
-
-def _flattened(columns: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in columns.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _plain(values: Any) -> Any:
-    """Turns another library's array into NumPy's, and one text in any wrapping into `str`."""
-    if hasattr(values, "__array__") and not isinstance(getattr(values, "dtype", None), np.dtype):
-        values = np.asarray(values)  # Iterating a DataFrame would give the names of its columns.
-    if isinstance(values, np.ndarray) and not values.ndim and values.dtype.kind in "USO":
-        values = values.item()
-    return values.decode(errors="surrogateescape") if isinstance(values, bytes) else values
-
-
-def _with_kind(column: Column, declared: Any) -> Column:
-    """Decides an "auto" column's kind, from its declared feature or else from its first value."""
-    if column.kind != "auto":
-        return column
-    values = column.values
-    if isinstance(getattr(values, "dtype", None), np.dtype) and values.dtype.kind not in "OS":
-        dtype, shape = values.dtype, values.shape[1:]
-    elif isinstance(values, Iterable) and not (hasattr(values, "shape") and not len(values.shape)):
-        everything, first = peek(values)
-        values = values if isinstance(values, Sequence | np.ndarray) else everything
-        if isinstance(first, bytes) and images.format_of(first):
-            return dataclasses.replace(column, values=values, kind="encoded")
-        dtype, shape = (
-            (np.asarray(first).dtype, np.shape(first))
-            if hasattr(first, "__array_interface__")
-            else (np.dtype(object), ())
-        )
-    else:
-        dtype, shape = np.dtype(object), ()
-    if declared is not None:
-        is_camera = isinstance(declared, tfds.features.Image)
-    else:
-        looks_like_frame = (len(shape) == 3 and shape[2] in (1, 3, 4)) or (len(shape) == 2 and min(shape) >= 16)
-        is_camera = looks_like_frame and dtype.kind == "u" and dtype.itemsize <= 2
-    return dataclasses.replace(column, values=values, kind="frames" if is_camera else "tensor")

@@ -20,7 +20,12 @@ from robo_datasets.building.options import Execution
 from robo_datasets.building.signals import Signals
 from robo_datasets.errors import Error, SetupError, describe
 
-_HARMLESS_LOGS = ("apitools not found", "If direct_num_workers is not equal to 1", "Please install Google Cloud")
+# What Beam says on every run, by the logger that says it.
+_HARMLESS_LOGS = {
+    "root": "apitools not found",
+    "apache_beam.runners.portability.fn_api_runner.fn_runner": "If direct_num_workers is not equal to 1",
+    "apache_beam.runners.worker.statecache": "Creating state cache",
+}
 _dispatchers: dict[str, Callable[[int], None]] = {}  # By run. Beam pickles its functions even to call them here.
 
 
@@ -176,9 +181,9 @@ def _watch(work: Callable[[], None], signals: Signals, show: Callable[[], None])
 @contextlib.contextmanager
 def _quiet_beam() -> Iterator[None]:
     def keep(record: logging.LogRecord) -> bool:
-        return not str(record.msg).startswith(_HARMLESS_LOGS)
+        return not str(record.msg).startswith(_HARMLESS_LOGS[record.name])
 
-    loggers = [logging.getLogger(), logging.getLogger("apache_beam.runners.portability.fn_api_runner.fn_runner")]
+    loggers = [logging.getLogger(name) for name in _HARMLESS_LOGS]
     for logger in loggers:
         logger.addFilter(keep)
     try:

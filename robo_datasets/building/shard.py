@@ -11,10 +11,12 @@ import numpy as np
 
 from robo_datasets import files
 from robo_datasets.building import notes
-from robo_datasets.building.episode import BadEpisode, PreparedEpisode, Spec, blaming
+from robo_datasets.building.episode import PreparedEpisode
+from robo_datasets.building.faults import BadEpisode, blaming
 from robo_datasets.building.plan import ShardPlan
 from robo_datasets.building.recipe import Recipe
 from robo_datasets.building.signals import Tick
+from robo_datasets.building.spec import Spec
 from robo_datasets.building.workspace import Receipt, Workspace
 from robo_datasets.store import blocks, records, wire
 from robo_datasets.store.fields import METADATA, STEPS

@@ -10,7 +10,7 @@ import loky
 
 from robo_datasets import files, progress
 from robo_datasets.building import catalogue, comparison, listing
-from robo_datasets.building.episode import BadEpisode
+from robo_datasets.building.faults import BadEpisode
 from robo_datasets.building.formats import Recording
 from robo_datasets.building.options import BuildOptions, check_positive
 from robo_datasets.building.recipe import Recipe

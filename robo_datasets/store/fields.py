@@ -94,3 +94,15 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
             limits.check(f"channels of {what}", self.shape[2], 4)
         else:
             limits.check(f"values in one step of {what}", self.size, limits.STEP_VALUES)
+
+
+# What every dataset has, in its steps and in its metadata.
+FLAGS = (
+    Field("is_first", "bool", doc="True on the episode's first step."),
+    Field("is_last", "bool", doc="True on the episode's last step."),
+)
+IDENTITY = (
+    Field("episode_id", TEXT, doc="Names the episode, on any machine."),
+    Field("episode_index", "int64", doc="The episode's position in the source's natural order."),
+    Field("first_step", "int64", doc="The step at which this record starts: 0 unless a long episode spans records."),
+)

@@ -22,7 +22,7 @@ def ours(source: str, data_dir: str, copies: int = 1, **options: Any) -> Figures
     import robo_datasets as rd
     from robo_datasets.pusht.pusht_dataset_builder import Builder
 
-    class Repeated(Builder, skip_registration=True):  # type: ignore[call-arg]
+    class Repeated(Builder, skip_registration=True):
         def list_episodes(self, source: Any) -> list[rd.EpisodeRef]:
             once = super().list_episodes(source)
             return [dataclasses.replace(ref, id=f"{copy}/{ref.id}") for copy in range(copies) for ref in once]

@@ -17,7 +17,7 @@ def million_episodes(data_dir: str) -> Figures:
 
     import robo_datasets as rd
 
-    class Million(rd.Builder, skip_registration=True):  # type: ignore[call-arg]
+    class Million(rd.Builder, skip_registration=True):
         def list_episodes(self, source: Any) -> list[rd.EpisodeRef]:
             return [
                 rd.EpisodeRef(
@@ -62,8 +62,8 @@ def run(bench: Bench) -> None:
     copies, seconds = math.ceil(3 * _JOB_SECONDS / sample["seconds"]), []
     for workers in (1, 2):
         with servers.dask_cluster(bench.fresh_folder(), workers=workers) as cluster:
-            job = {"source": source, "data_dir": bench.fresh_folder(), "beam_pipeline_options": cluster.options}
-            seconds.append(measure(build.ours, copies=copies, **job)["seconds"])
+            job = partial(measure, build.ours, source=source, data_dir=bench.fresh_folder(), copies=copies)
+            seconds.append(job(beam_pipeline_options=cluster.options)["seconds"])
         bench.row(f"PushT {copies} times over on {workers} Dask worker(s)", f"{seconds[-1]:.1f} s")
     bench.target("two Dask workers over one", seconds[0] / seconds[1], at_least=1.6)
 

@@ -33,11 +33,11 @@ def _running(command: list[str], folder: Path) -> Iterator[psutil.Popen]:
         process.wait()
 
 
-def _wait_for(is_ready: Callable[[], object], folder: Path) -> None:
+def _wait_for(attempt: Callable[[], object], folder: Path) -> None:
     for _ in range(600):
         with contextlib.suppress(OSError):
-            if is_ready():
-                return
+            attempt()
+            return
         time.sleep(0.2)
     raise TimeoutError((folder / "log").read_text()[-3000:])
 
@@ -90,9 +90,10 @@ def s3_server(folder: Path) -> Iterator[str]:
     s3fs.S3FileSystem.clear_instance_cache()
     try:
         with _running(command, folder):
-            _wait_for(lambda: socket.create_connection(("127.0.0.1", ports["s3.port"])).close() is None, folder)
+            _wait_for(lambda: socket.create_connection(("127.0.0.1", ports["s3.port"])).close(), folder)
             store = s3fs.S3FileSystem()
-            _wait_for(lambda: store.makedirs(BUCKET, exist_ok=True) or store.pipe_file(f"{BUCKET}/ready", b"1"), folder)
+            _wait_for(lambda: store.makedirs(BUCKET, exist_ok=True), folder)
+            _wait_for(lambda: store.pipe_file(f"{BUCKET}/ready", b"1"), folder)
             yield f"s3://{BUCKET}"
     finally:
         os.environ.clear()
