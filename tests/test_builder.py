@@ -219,6 +219,7 @@ def test_old_episodes_keep_their_side_as_data_grows(tmp_path):
     ("splits", "options", "expected"),
     [
         ([None], {}, {"train": 1}),
+        ([None], {"eval_fraction": 0.999}, {"train": 1}),
         ([None] * 2, {}, {"train": 1, "eval": 1}),
         ([None] * 2, {"eval_fraction": 0.999}, {"train": 1, "eval": 1}),
         ([None] * 3, {"eval_fraction": 0}, {"train": 3}),

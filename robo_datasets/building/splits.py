@@ -31,7 +31,7 @@ def assign(episodes: Sequence[EpisodeRef], options: BuildOptions) -> tuple[list[
             notes.append(Note("conversion", f"the source's split {name!r} is named {renamed!r}"))
 
     splits = [names.get(ref.split or "") or (held_out if _draw(ref.id) < fraction else "train") for ref in episodes]
-    if not own and fraction and len(splits) > 1 and len(set(splits)) == 1:
+    if not own and fraction and len(set(splits)) == 1 and splits != ["train"]:
         # The episode nearest the line is the likeliest to keep its side as the data grows.
         empty, nearest = (held_out, min) if splits[0] == "train" else ("train", max)
         position = nearest(range(len(episodes)), key=lambda i: _draw(episodes[i].id))
