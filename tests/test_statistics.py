@@ -140,6 +140,33 @@ def test_a_transform_that_takes_a_camera_gets_it(built):
     assert_as_numpy(stats["corner"], episodes[2]["observation/image"][:, 0, 0])
 
 
+def brightened(sample):
+    frames = [value for name, value in sample.items() if name.endswith("image")]
+    return {**sample, "action": sample["action"] + sum(each.mean() for each in frames)}
+
+
+def stacked(sample):
+    frames = np.stack([value for name, value in sample.items() if name.endswith("image")])
+    return {"action": sample["action"] * frames.max()}
+
+
+@pytest.mark.parametrize("transform", [brightened, stacked])
+def test_a_transform_that_searches_for_cameras_gets_them(built, transform):
+    clips = rd.windows(built[0], length=2, fields=["observation/image", "action"]).map(transform)
+    assert_as_numpy(rd.statistics(clips)["action"], pooled(list(clips), "action"))
+
+
+def test_a_step_as_wide_as_its_window_is_long_keeps_its_dimensions(tmp_path):
+    episode = toy.episode(9)
+    clips = rd.windows(toy.build(tmp_path, [episode]), length=2).map(
+        lambda s: {**s, "action": s["action"][-1], "observation/state": s["observation/state"][-1, :2]}
+    )
+    stats = rd.statistics(clips)
+    assert stats["action"].mean.shape == stats["observation/state"].mean.shape == (2,)
+    assert_as_numpy(stats["action"], episode["action"][1:])
+    assert_as_numpy(stats["observation/state"], episode["observation/state"][1:, :2])
+
+
 def test_bad_requests(built):
     folder, _ = built
     for options, message in [
@@ -152,7 +179,7 @@ def test_bad_requests(built):
     with pytest.raises(rd.Error, match="a dataset's name, or rd.windows"):
         rd.statistics(rd.episodes(folder))
     with pytest.raises(rd.Error, match="their own split"):
-        rd.statistics(rd.windows(folder, length=2), split="eval")
+        rd.statistics(rd.windows(folder, length=2), episodes=np.arange(2))
 
 
 def test_saving_and_pickling_are_exact(built, tmp_path):

@@ -14,10 +14,11 @@ from robo_datasets.loading import statistics_file
 from robo_datasets.loading.accumulator import Accumulator, FieldStatistics, name_dimensions
 from robo_datasets.loading.batches import batches
 from robo_datasets.loading.table import INDEX_KEYS, PAD_SUFFIX
-from robo_datasets.loading.transforms import Signature, as_arrays
+from robo_datasets.loading.transforms import Signature, apply, as_arrays
 from robo_datasets.loading.windows import Windows
 from robo_datasets.selection import EpisodeChoice, choose_fields
 from robo_datasets.store.dataset import Dataset, Request
+from robo_datasets.store.fields import Field
 
 _RUN_VALUES = 1 << 19  # Numbers read and pooled at a time.
 _RUN_EPISODES = 1024
@@ -71,12 +72,12 @@ def statistics(
 
     Args:
       source: A built dataset's name or folder, or windows. Each row of each window then counts as a step, padding
-        included, after the windows' transforms. Only a transform that takes a camera makes them read images.
+        included, after the windows' transforms. Only a transform that uses a camera makes them read images.
       split: By default "train". This, `data_dir` and `episodes` are for a dataset: windows have made those choices.
       fields: By default every field of numbers, apart from flags and grids of 4,096 values or more.
     """
     if isinstance(source, Windows):
-        if (split, data_dir, episodes) != (None, None, None):
+        if any(choice is not None for choice in (split, data_dir, episodes)):
             raise SetupError("Windows have their own split, data_dir and episodes. Give those to rd.windows instead.")
         pooled = _pool_windows(source, fields)
     elif isinstance(source, str | os.PathLike | UPath):
@@ -96,7 +97,7 @@ def statistics(
 
 def _choose(fields: Sequence[str] | None, steps: Signature, *, where: str) -> list[str]:
     """Picks fields, given the shape and type of one step of each. Flags and large grids must be named in full."""
-    asked = [fields] if isinstance(fields, str) else fields
+    asked = None if fields is None else [fields] if isinstance(fields, str) else list(fields)
     chosen = []
     for name in steps if asked is None else choose_fields(asked, steps, where=where):
         shape, dtype = steps[name]
@@ -114,6 +115,8 @@ def _choose(fields: Sequence[str] | None, steps: Signature, *, where: str) -> li
 def _pool_steps(dataset: Dataset, positions: np.ndarray, fields: Sequence[str] | None) -> dict[str, Accumulator]:
     stored = {name: (f.shape, np.dtype(f.dtype if f.is_numeric else object)) for name, f in dataset.fields.items()}
     steps = int(dataset.lengths[positions].sum())
+    if not steps:
+        raise SetupError(f"The chosen episodes of {dataset.name} have no steps. Choose another split or episodes.")
     names = _choose(fields, stored, where=dataset.name)
     pooled = {name: Accumulator(dataset.fields[name].shape, steps) for name in names}
     with progress.bar("Statistics", total=steps * len(names), unit="steps") as bar:
@@ -142,13 +145,14 @@ def _runs(dataset: Dataset, positions: np.ndarray, name: str) -> Iterator[list[R
 
 
 def _pool_windows(windows: Windows, fields: Sequence[str] | None) -> dict[str, Accumulator]:
-    try:
-        numbers = windows._without_images()
-        first = as_arrays(numbers[0])
-    except KeyError:  # A transform takes a camera, and its numbers may depend on the pixels.
-        numbers, first = windows, as_arrays(windows[0])
-    passed_over = [*INDEX_KEYS, *(name for name, field in windows._table.dataset.fields.items() if field.is_image)]
-    steps = {name: (_step_shape(first, name), value.dtype) for name, value in first.items() if name not in passed_over}
+    numbers = windows if _needs_cameras(windows) else windows._without_images()
+    first, stored = as_arrays(numbers[0]), windows._table.dataset.fields
+    passed_over = [*INDEX_KEYS, *(name for name, field in stored.items() if field.is_image)]
+    steps = {
+        name: (_step_shape(first, name, stored.get(name)), value.dtype)
+        for name, value in first.items()
+        if name not in passed_over
+    }
     pooled = {}
     for name in _choose(fields, steps, where="the windows (without their cameras)"):
         shape = steps[name][0]
@@ -162,9 +166,32 @@ def _pool_windows(windows: Windows, fields: Sequence[str] | None) -> dict[str, A
     return pooled
 
 
-def _step_shape(sample: Mapping[str, np.ndarray], name: str) -> tuple[int, ...]:
+def _needs_cameras(windows: Windows) -> bool:
+    """Tells whether the transforms fail without the cameras, or give other numbers than with made-up frames."""
+    table, blind, rng = windows._table, windows._without_images(), np.random.default_rng(0)
+    cameras = [name for name in table.layout.offsets if table.dataset.fields[name].is_image]
+    if not (cameras and blind._stages):
+        return False
+    sample = Windows(blind._table)[0]
+    for name in cameras:
+        rows = len(table.layout.offsets[name])
+        sample[name] = rng.integers(0, 256, (rows, *table.step_shape(name)), np.uint8).astype(table.dtype(name))
+        sample[name + PAD_SUFFIX] = np.zeros(rows, bool)
+    try:
+        seen = as_arrays(apply(windows._stages, sample, seed=0, epoch=0, window=0))
+        return not all(
+            np.array_equal(value, seen[name], equal_nan=value.dtype.kind == "f")
+            for name, value in as_arrays(blind[0]).items()
+        )
+    except Exception:  # A fault that has another cause is raised again by the real windows.
+        return True
+
+
+def _step_shape(sample: Mapping[str, np.ndarray], name: str, stored: Field | None) -> tuple[int, ...]:
     """Drops the time axis that the field's padding mask shows. Failing that, keeps the last axis, as openpi does."""
     shape, mask = sample[name].shape, sample.get(name + PAD_SUFFIX)
+    if stored and len(shape) <= len(stored.shape):  # It has lost an axis: one as long as the mask may not be time.
+        return stored.shape if shape == stored.shape else tuple(shape[-1:])
     if mask is not None and shape[: mask.ndim] == mask.shape:
         return tuple(shape[mask.ndim :])
     return tuple(shape[-1:])
