@@ -143,6 +143,7 @@ def test_jpeg_of_another_writer_agrees_within_rounding(recordings, tmp_path, cli
         (lambda ds: ds.filter(lambda _: False), {"length": 1}, "holds no episode"),
         (lambda ds: ds, {"length": 2, "fields": ["actions"]}, "Did you mean 'action'"),
         (lambda ds: ds, {}, "either length=N or offsets"),
+        (lambda ds: ds.batch(2), {"length": 2}, "Batch the windows instead"),
         (lambda ds: {"train": ds}, {"length": 2}, "for one split"),
         (lambda ds: ds.map(lambda episode: episode["episode_metadata"]), {"length": 2}, "a dict with 'steps'"),
         (lambda _: from_columns({"step_index": [1]}), {"length": 1}, "'step_index' has a name that windows use"),
@@ -152,3 +153,9 @@ def test_refuses_at_once(folder, monkeypatch, change, options, message):
     monkeypatch.setattr("robo_datasets.loading.window_dataset._MOST_SEARCHED", 20)
     with pytest.raises(rd.Error, match=message):
         rd.window_dataset(change(load(folder)), **options)
+
+
+def test_numpy_transforms_say_where_they_run(folder):
+    clips = rd.window_dataset(load(folder), length=2, fields=["action"])
+    with pytest.raises(Exception, match="not inside tf.data"):  # AutoGraph changes the type.
+        clips.map(rd.Pack(fields=["action"], positions=[0, 1], width=4))

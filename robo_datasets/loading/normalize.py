@@ -51,8 +51,12 @@ class Normalize:
         mask: ArrayLike | Mapping[str, ArrayLike] | None = None,
         clip: float | tuple[float, float] | None = None,
     ) -> None:
+        if not isinstance(stats, Mapping) or not all(isinstance(each, FieldStatistics) for each in stats.values()):
+            raise SetupError(
+                f"Normalize takes the whole result of rd.statistics or rd.Statistics.load, not {type(stats).__name__}."
+            )
         if mode not in _NEEDS:
-            raise unknown("mode", mode, _NEEDS)
+            raise unknown("mode", str(mode), _NEEDS)
         names = choose_fields(stats if fields is None else fields, stats, where="the statistics")
         if not names:
             raise SetupError("Normalize needs at least one field.")
@@ -116,8 +120,9 @@ def _merged(scale: _Scale, result: np.ndarray, values: np.ndarray) -> np.ndarray
 def _bounds(clip: float | tuple[float, float] | None) -> tuple[float, float] | None:
     if clip is None or clip is False:
         return None
-    low, high = clip if isinstance(clip, Sequence) else (-float(clip), float(clip))
-    if not low < high:
+    ends = np.array(clip, np.float64)
+    low, high = ends.tolist() if ends.shape == (2,) else (-ends.max(initial=0), ends.max(initial=0))
+    if ends.shape not in ((), (2,)) or not low < high:
         raise SetupError(f"clip={clip!r} leaves no range. Give a positive number, or (low, high).")
     return low, high
 

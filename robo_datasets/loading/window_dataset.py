@@ -41,6 +41,10 @@ def window_dataset(
             "window_dataset takes a tf.data.Dataset of RLDS episodes, each a dict with 'steps'. "
             "Give it the result of tfds.load(name, split=...) for one split, without with_info."
         )
+    if isinstance(spec["steps"], tf.data.DatasetSpec) and spec["steps"] != tf.data.DatasetSpec(
+        spec["steps"].element_spec
+    ):
+        raise SetupError("window_dataset takes single episodes, and these are batched. Batch the windows instead.")
     available = _flatten(dataset.map(_steps).element_spec.element_spec)
     layout = Layout.parse(
         available,
