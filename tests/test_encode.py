@@ -255,3 +255,14 @@ def test_the_world_model_script_goes_the_whole_way(tmp_path, capsys, monkeypatch
     picture = np.asarray(Image.open(tmp_path / "run/dream.png"))
     assert picture.shape == (3 * 16, 13 * 20, 3)
     np.testing.assert_array_equal(picture[:16, -20:], Dataset(folder).read(1, "observation/image")[31])
+
+
+def test_a_damaged_source_is_not_met_with_an_option_that_encode_lacks(tmp_path):
+    folder = toy.build(tmp_path, [toy.episode(20), toy.episode(20, 1)], num_shards=2)
+    shard = max(folder.glob("*.tfrecord-*"))
+    data = bytearray(shard.read_bytes())
+    data[len(data) // 2] ^= 1
+    shard.write_bytes(data)
+    with pytest.raises(rd.Error, match="no longer matches the index") as refusal:
+        rd.encode(folder, encoder=corners, name="latents", data_dir=tmp_path, workers=1)
+    assert "--skip-bad" not in str(refusal.value)

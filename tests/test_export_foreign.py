@@ -4,6 +4,7 @@ import json
 
 import av
 import h5py
+import imported
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
@@ -94,3 +95,21 @@ def test_rerun_takes_it_with_no_rate(cli, folder, tmp_path):
     expected = {"/instruction", "/action/grip", "/action/world_vector/1", "/observation/pose/2"}
     expected |= {f"/observation/{camera}/image" for camera in entry["cameras"]}
     assert expected <= {chunk.entity_path for chunk in chunks if not chunk.is_static}
+
+
+def test_episodes_with_no_steps(cli, tmp_path):
+    folder = tmp_path / "gaps/1.0.0"
+    columns = imported.write_simple_rlds(folder, {"train": [[0, 3]], "test": [[0]]})
+    cli("index", folder, "--workers", 1)
+    cli("export", "series", folder, "-o", tmp_path / "a.npz")
+    with np.load(tmp_path / "a.npz") as series:
+        assert series["mask"].sum(axis=1).tolist() == [0, 3, 0]
+        assert series["action"][1].tolist() == columns[1]["action"].tolist()
+    cli("preview", folder, "-o", tmp_path / "a.mp4")
+    with av.open(str(tmp_path / "a.mp4")) as container:
+        assert len(list(container.decode(video=0))) == 3
+    assert find(Dataset(folder)) == []
+    refusal = cli("export", "norm-stats", folder, "--split", "test", "-o", tmp_path / "a.json", status=1)
+    assert "have no steps" in refusal.output
+    refusal = cli("encode", folder, "--encoder", "numpy:mean", "--name", "latents", status=1)
+    assert "Episode 0 of theirs has no steps" in refusal.output

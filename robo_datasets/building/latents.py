@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from upath import UPath
@@ -13,19 +13,20 @@ from robo_datasets import files
 from robo_datasets.building.api import build
 from robo_datasets.building.builder import Builder
 from robo_datasets.building.encoder import EncodeFunction, Encoder
-from robo_datasets.building.episode import IDENTITY
 from robo_datasets.building.workspace import WORK_FOLDER
-from robo_datasets.errors import SetupError, listed, unknown
+from robo_datasets.errors import Error, SetupError, listed, unknown
 from robo_datasets.sources.episode import Column, Episode, EpisodeRef
 from robo_datasets.store import features, locate, manifest
 from robo_datasets.store.dataset import Dataset
-from robo_datasets.store.fields import METADATA, Field
+from robo_datasets.store.fields import IDENTITY, METADATA, Field
 
 MU, LOGVAR = "observation/mu", "observation/logvar"
 
 _BATCH_FRAMES = 256
 _BATCH_VALUES = 8 << 20  # Large frames come fewer to a batch.
 _TRIAL_FRAMES = 8
+
+T = TypeVar("T")
 
 
 def encode(
@@ -55,6 +56,11 @@ def encode(
     held_out = [split for split in source.splits if split in ("eval", "val", "valid")]
     if len(held_out) > 1:
         raise SetupError(f"{source.name} has the splits {listed(held_out)}, which a build would join. Rename one.")
+    if len(empty := source.episode_indices[source.lengths == 0]):
+        raise SetupError(
+            f"Episode {empty[0]} of {source.name} has no steps. Copy the dataset without it first: "
+            f"robo-datasets build {source.shard_folder} --name NAME --skip-bad"
+        )
     recipe = EncodedDataset(data_dir=root / WORK_FOLDER)
     recipe.prepare(source, _choose_camera(source, camera), Encoder(encoder))
     if not overwrite:
@@ -143,11 +149,11 @@ class EncodedDataset(Builder, skip_registration=True):
 
     def _copied(self, position: int, steps: int, field: Field) -> Column:
         if field.is_image:
-            runs = (self._dataset.read_encoded(position, field.name, *run) for run in _batches(field, 0, steps))
+            runs = (_read(self._dataset.read_encoded, position, field.name, *run) for run in _batches(field, 0, steps))
             frames = (frame for run in runs for frame in run)
             return Column(frames, kind="encoded", source_name=field.source_name, frame_dtype=field.dtype)
         values = _Lazy(
-            (steps, *field.shape), _dtype(field), functools.partial(self._dataset.read, position, field.name)
+            (steps, *field.shape), _dtype(field), functools.partial(_read, self._dataset.read, position, field.name)
         )
         return Column(values, kind="tensor", source_name=field.source_name, names=field.names)
 
@@ -166,7 +172,7 @@ class EncodedDataset(Builder, skip_registration=True):
         return latents
 
     def _run_encoder(self, position: int, start: int, stop: int) -> np.ndarray:
-        frames = self._dataset.read(position, self._camera.name, start, stop)
+        frames = _read(self._dataset.read, position, self._camera.name, start, stop)
         return self._encoder(frames, where=f"{self._where(position)}, steps {start}:{stop}")
 
     def _where(self, position: int) -> str:
@@ -175,6 +181,14 @@ class EncodedDataset(Builder, skip_registration=True):
 
     def _origin(self) -> dict[str, str]:
         return {"format": "latents"}
+
+
+def _read(read: Callable[..., T], *arguments: Any) -> T:
+    """Blames damage on the source dataset. For an episode's own fault the build would advise --skip-bad."""
+    try:
+        return read(*arguments)
+    except Error as error:
+        raise SetupError(str(error)) from error
 
 
 def _dtype(field: Field) -> np.dtype:

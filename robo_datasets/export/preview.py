@@ -34,7 +34,7 @@ def write_preview(
 
     if not columns.cameras(dataset):
         raise SetupError(f"{dataset.name} has no camera. To see its numbers, write a page: -o FILE.html.")
-    shown = chosen[:1] if episodes is None else chosen
+    shown = [episode for episode in chosen if dataset.lengths[episode]][:1] if episodes is None else chosen
     if not dataset.lengths[shown].any():
         raise SetupError(f"The chosen episodes of {dataset.name} have no steps. Choose other --episodes.")
     with writing(file) as temporary:

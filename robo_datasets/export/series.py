@@ -83,7 +83,7 @@ def _padded_length(dataset: Dataset, positions: np.ndarray, max_frames: int | No
 
 def _padded(dataset: Dataset, positions: np.ndarray, array: _Array, frames: int) -> Iterator[np.ndarray]:
     for position in map(int, positions):
-        values = dataset.read(position, array.field).reshape(dataset.lengths[position], -1)
+        values = dataset.read(position, array.field).reshape(-1, dataset.fields[array.field].size)
         with np.errstate(all="ignore"):
             stored = values.astype(array.dtype)
         changed = np.isinf(stored) & np.isfinite(values) if stored.dtype.kind == "f" else stored != values
@@ -94,7 +94,7 @@ def _padded(dataset: Dataset, positions: np.ndarray, array: _Array, frames: int)
             )
         padded = np.zeros((frames, stored.shape[1]), array.dtype)
         padded[: len(stored)] = stored
-        if array.hold_last:
+        if array.hold_last and len(stored):
             padded[len(stored) :] = stored[-1]
         yield padded
 

@@ -55,7 +55,7 @@ class Survey:
     Attributes:
       vectors: The dimensions of each field that is narrow enough to have its own.
       non_finite: For each field that has any, the NaN and infinite values in each episode.
-      alike: Groups of episodes whose signals are equal bit for bit.
+      alike: Groups of episodes, with steps, whose signals are equal bit for bit.
     """
 
     def __init__(self, dataset: Dataset, episodes: Sequence[int]) -> None:
@@ -85,5 +85,6 @@ class Survey:
                     self.vectors[field.name].add(
                         as_matrix(field, values), sampled_steps=sampled, is_sampled_episode=number in sampled_episodes
                     )
-            by_digest[digest.digest()].append(episode)
+            if len(sampled):
+                by_digest[digest.digest()].append(episode)
         self.alike = [group for group in by_digest.values() if len(group) > 1]
