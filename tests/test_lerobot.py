@@ -174,6 +174,12 @@ def test_a_boundary_episode_listed_under_the_file_before_is_found(v3, capsys):
     assert "data file after the one" in capsys.readouterr().out
 
 
+def test_episodes_that_each_fill_a_file_and_are_all_listed_under_the_one_before_are_found(tmp_path):
+    source = lr.write(tmp_path / "source", version="v3.0", rows_per_file=1)
+    lr.edit_table(lr.episodes_file(source), {"data/chunk_index": [0, 0, 0], "data/file_index": [0, 0, 1]})
+    lr.check(lr.built(source), LENGTHS)
+
+
 def test_an_episode_with_no_rows_in_its_file_is_refused_by_name(v3):
     lr.edit_table(lr.episodes_file(v3), {"data/file_index": [0, 1, 1]})
     with pytest.raises(rd.Error, match="file-001.parquet has no rows of episode 1"):
@@ -232,6 +238,33 @@ def test_an_unknown_or_ambiguous_task_is_refused(v2):
     lr.write_lines(v2 / "meta/episodes.jsonl", [{"episode_index": 0, "tasks": ["a", "b"], "length": 5}])
     with pytest.raises(rd.Error, match="which step has which task"):
         first_episode(v2)
+
+
+def test_a_table_of_tasks_without_text_gives_way_to_each_episodes_own(v3):
+    lr.edit_table(v3 / "meta/tasks.parquet", {"task": None})
+    lr.check(lr.built(v3), LENGTHS)
+    lr.edit_table(lr.episodes_file(v3), {"tasks": [[None]] * 3})
+    episode = first_episode(v3)
+    assert "language_instruction" not in episode
+    assert "no text" in episode["task_index"].reason
+
+
+def test_a_column_of_empty_lists_is_left_out(v2):
+    lr.edit_table(lr.data_file(v2, 0), {"effort": pa.array([[]] * 5, pa.list_(pa.float32()))})
+    assert "empty" in first_episode(v2)["effort"].reason
+
+
+@pytest.mark.parametrize(
+    ("splits", "sides"),
+    [
+        ({"test": "0:3"}, ["test"] * 3),
+        ({"train": ":2", "val": "2:"}, ["train", "train", "val"]),
+        ({"train": "0:3", "val": "", "test": None}, [None] * 3),
+    ],
+)
+def test_splits_in_other_spellings(v2, splits, sides):
+    lr.edit_info(v2, splits=splits)
+    assert [episode.split for episode in reader_of(v2).list_episodes()] == sides
 
 
 def test_a_datasets_own_splits_are_followed(v2):

@@ -96,6 +96,18 @@ def test_episodes_taken_out_of_the_metadata_leave_the_others_their_frames(tmp_pa
     source = lr.write(tmp_path / "source", [6] * 4, version="v3.0")
     lr.write_table(lr.episodes_file(source), lr.pq.read_table(lr.episodes_file(source)).take(list(kept)))
     lr.check(lr.built(source), dict.fromkeys(kept, 6))
+    if kept != (0, 2, 3):
+        assert "frames that no listed episode uses" in str(rd.info("mine", data_dir=tmp_path / "built"))
+
+
+@pytest.mark.parametrize(("offset", "drift"), [(0, 0.001), (0.02, 0)])
+def test_inexact_offsets_are_refused_where_frames_cannot_be_counted_off(tmp_path, offset, drift):
+    source = lr.write(tmp_path / "source", [7] * 50, version="v3.0")
+    edges = np.arange(51) * (7 / 30 + drift) + offset
+    lr.edit_table(lr.episodes_file(source), {FROM: edges[:-1], TO: edges[1:]})
+    lr.write_table(lr.episodes_file(source), lr.pq.read_table(lr.episodes_file(source)).slice(1))
+    with pytest.raises(rd.Error, match="between two frames.*350 frames"):
+        lr.built(source, episodes="33")  # With the drift, it starts squarely on its second frame.
 
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])

@@ -42,7 +42,7 @@ class Entry(NamedTuple):
 class _Row(msgspec.Struct, gc=False):
     episode_index: _Count
     length: _Count | None = None
-    tasks: tuple[str | _Count, ...] | str | None = None
+    tasks: tuple[Any, ...] | str | None = None
     data: tuple[_Count, _Count] | None = None
     videos: tuple[tuple[_Count, _Count, _Seconds, _Seconds] | None, ...] = ()
 
@@ -58,7 +58,9 @@ def read_tasks(repository: Repository, present: Collection[str]) -> dict[int, st
         table = Parquet(repository.open(path), where=repository.where(path))
         # pandas writes its index, which holds the text, under a made-up name if it has none.
         texts = sorted((name for name, kind in table.types.items() if is_text(kind)), key=lambda name: name != "task")
-        text = texts[0] if texts else "task"
+        if not texts:  # Saved without that index. Each episode's entry may still give its task.
+            return {}
+        text = texts[0]
         records = ((table.where, row | {"task": row.get(text)}) for row in table.records(["task_index", text]))
     elif (path := "meta/tasks.jsonl") in present:
         records = (record for record in _json_lines(repository, path))
@@ -164,7 +166,7 @@ def _v3_parts(info: Info, rows: Sequence[_Row], videos: Sequence[str], errors: d
         cameras.append({episode: clip for share in shares for episode, clip in share.items()})
     for i, row in enumerate(rows):
         episode, (chunk, file) = row.episode_index, row.data or (0, 0)
-        ends_file = i > 0 and rows[i - 1].data == row.data and (i + 1 == len(rows) or rows[i + 1].data != row.data)
+        ends_file = i + 1 == len(rows) or rows[i + 1].data != row.data
         next_chunk, next_file = (chunk, file + 1) if file + 1 < info.chunks_size else (chunk + 1, 0)
         yield Parts(
             info.path(None, episode=episode, chunk=chunk, file=file),

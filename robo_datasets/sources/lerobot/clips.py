@@ -1,6 +1,7 @@
 """Finds which frames of a video belong to an episode."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from robo_datasets.errors import Error, counted
 from robo_datasets.sources.video import Video
+
+_OFF_FRAME = 1 / 3  # Of a frame. A start further than this from every frame shows that the times are not exact.
 
 
 class Tiling(msgspec.Struct, frozen=True, gc=False):
@@ -28,6 +31,7 @@ class Clip(msgspec.Struct, frozen=True, gc=False, repr_omit_defaults=True):
     stop_s: float | None = None
     rows_before: int = 0
     tiling: Tiling | None = None
+    oddest_start_s: float = 0.0  # Of all the file's episodes, the start that is furthest from a whole frame.
 
 
 class Claim(NamedTuple):
@@ -49,9 +53,11 @@ def share_out(path: str, claims: Sequence[Claim], *, fps: float) -> dict[int, Cl
     tiling = Tiling(sum(lengths), min(lengths), claims[-1].episode, lengths[-1]) if is_tiled else None
     stops = [min(before.stop_s, after.start_s) for before, after in pairs] + [claims[-1].stop_s]
     contested = {after.start_s for before, after in pairs if before.start_s == after.start_s and before.rows}
+    oddest = max((claim.start_s for claim in claims), key=lambda start: abs(math.remainder(start * fps, 1)))
+    befores = itertools.accumulate(lengths, initial=0)
     return {
-        claim.episode: Clip(path, claim.start_s, claim.start_s if claim.start_s in contested else stop, before, tiling)
-        for claim, stop, before in zip(claims, stops, itertools.accumulate(lengths, initial=0), strict=False)
+        episode: Clip(path, start, start if start in contested else stop, before, tiling, oddest)
+        for (start, _, episode, _), stop, before in zip(claims, stops, befores, strict=False)
     }
 
 
@@ -62,6 +68,7 @@ def locate(clip: Clip, video: Video, *, rows: int, camera: str) -> range:
         if clip.tiling and clip.tiling.rows == len(video):
             return range(clip.rows_before, clip.rows_before + rows)
         if not _fills_file(clip, video):
+            _check_on_frames(video, (clip.start_s, clip.oddest_start_s), camera)
             frames = range(_nearest(video.times, clip.start_s), _nearest(video.times, clip.stop_s))
             span = f" of its own between {clip.start_s:.3f} s and {clip.stop_s:.3f} s"
         elif clip.tiling and clip.tiling.rows != rows:
@@ -75,9 +82,31 @@ def locate(clip: Clip, video: Video, *, rows: int, camera: str) -> range:
     return frames
 
 
-def is_displaced(clip: Clip, video: Video, positions: range) -> bool:
-    """Tells whether counting found other frames than the clip's start time, which LeRobot goes by, would."""
-    return clip.start_s is not None and _nearest(video.times, clip.start_s) != positions.start
+def oddities(clip: Clip, video: Video, positions: range) -> list[str]:
+    """Returns warnings about where the clip's frames were found."""
+    if clip.start_s is not None and _nearest(video.times, clip.start_s) != positions.start:
+        return ["from_timestamp points at another frame; the frames were counted off from the video's start"]
+    if clip.tiling and clip.tiling.rows < len(video):
+        return ["the video has frames that no listed episode uses; from_timestamp was trusted"]
+    return []
+
+
+def _check_on_frames(video: Video, starts: Sequence[float], camera: str) -> None:
+    """Times that drift pass between frames on their way to the wrong one, so one such start discredits the file's."""
+    step = _step(video) or math.inf
+    for start in starts:
+        distance = (start - video.times[_nearest(video.times, start)]) / step
+        if abs(math.remainder(distance, 1)) > _OFF_FRAME:
+            raise Error(
+                f"{video.where}: an episode of camera {camera!r} starts at {start:.3f} s, between two frames, and the "
+                f"listed episodes do not add up to the file's {counted(len(video), 'frame')}, so any could be shifted. "
+                "Correct from_timestamp, or leave the camera out with --fields."
+            )
+
+
+def _step(video: Video) -> float:
+    """Returns the usual seconds from one frame to the next."""
+    return float(np.median(np.diff(video.times)[: max(len(video) - 1, 1)]))
 
 
 def _fills_file(clip: Clip, video: Video) -> bool:
@@ -87,10 +116,9 @@ def _fills_file(clip: Clip, video: Video) -> bool:
     """
     if clip.tiling is None or video.is_cut_short:
         return False
-    steps = np.diff(video.times)[: max(len(video) - 1, 1)]
-    step = float(np.median(steps))
+    step, longest = _step(video), np.diff(video.times[:-1]).max(initial=0)
     starts_with_file = abs((clip.start_s or 0) - clip.rows_before * step) < 0.9 * step
-    return starts_with_file and steps.max() < 1.5 * step and len(video) - clip.tiling.rows < clip.tiling.shortest
+    return starts_with_file and longest < 1.5 * step and len(video) - clip.tiling.rows < clip.tiling.shortest
 
 
 def _uneven(video: Video, tiling: Tiling, camera: str) -> Error:

@@ -28,6 +28,8 @@ def row_column(table: Parquet, rows: np.ndarray, key: str, feature: Feature) -> 
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind) or is_text(kind)):
         return LeftOut(f"its type, {kind}, is neither number nor text")
     values = table.array(key, rows)
+    if not values.size:
+        return LeftOut("its lists are empty")
     if values.shape[1:] == (1,) and feature.shape in (1, [1]):
         values = values[:, 0]  # LeRobot's own writer stores these as scalars.
     names = feature.dimension_names

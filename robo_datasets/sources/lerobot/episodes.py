@@ -52,6 +52,8 @@ class EpisodeReader:
             found[INSTRUCTION] = Column((), source_name="task")
         elif instruction := columns.instruction(table, rows, self.tasks, parts.tasks):
             found[INSTRUCTION] = instruction
+        elif "task_index" in found:
+            found["task_index"] = LeftOut(f"the metadata gives it no text, so there is no {INSTRUCTION}")
         return self._with_warnings(found, warnings + disorder)
 
     def _rows(self, parts: Parts, episode: int, length: int | None) -> tuple[Parquet, np.ndarray, list[str]]:
@@ -79,10 +81,7 @@ class EpisodeReader:
         video = self._open(key, clip.path, Video)
         positions = clips.locate(clip, video, rows=rows, camera=field)
         column = cameras.video_column(video, positions, key, self.info.features[key])
-        if clips.is_displaced(clip, video, positions):
-            warning = "from_timestamp points at another frame; the frames were counted off from the video's start"
-            return dataclasses.replace(column, warnings=[*column.warnings, warning])
-        return column
+        return dataclasses.replace(column, warnings=[*column.warnings, *clips.oddities(clip, video, positions)])
 
     def _with_warnings(self, found: dict[str, Any], warnings: list[str]) -> Episode:
         """Hangs warnings about the rows as a whole on one column that is built, the action if possible."""

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import shlex
+import sys
 from collections.abc import Mapping, Sequence
 
 from robo_datasets.errors import Error, listed
@@ -11,6 +12,8 @@ from robo_datasets.sources.episode import EpisodeRef
 from robo_datasets.sources.lerobot.catalog import Entry
 from robo_datasets.sources.lerobot.info import INSTRUCTION, PATH, Info
 from robo_datasets.sources.lerobot.repository import Repository
+
+_HELD_OUT = ("eval", "test", "val", "valid", "validation")
 
 
 def references(
@@ -55,11 +58,11 @@ def unclaimed(entries: Sequence[Entry], present: Mapping[str, str], info: Info) 
 
 def _splits(info: Info, where: str) -> list[tuple[str, range]]:
     """Returns the dataset's own splits. A lone `train`, which LeRobot always writes, is no choice of its authors."""
-    spans = []
-    for name, text in info.splits.items() if info.splits and len(info.splits) > 1 else ():
-        if not (match := re.fullmatch(r"\s*(\d+)\s*:\s*(\d+)\s*", str(text))):
+    spans, named = [], {name: text for name, text in (info.splits or {}).items() if text}
+    for name, text in named.items() if len(named) > 1 or named.keys() & _HELD_OUT else ():
+        if not (match := re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", str(text))):
             raise Error(f'{where}: the split {name!r} is {text!r}, not a range of episodes such as "0:50". Correct it.')
-        spans.append((name, range(int(match[1]), int(match[2]))))
+        spans.append((name, range(int(match[1] or 0), int(match[2] or sys.maxsize))))
     return sorted(spans, key=lambda span: span[0] == "train")  # An episode claimed twice is held out.
 
 
