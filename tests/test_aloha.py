@@ -110,6 +110,12 @@ def test_a_camera_with_a_frame_too_few_names_both_counts(tmp_path):
         Built(tmp_path / "source", tmp_path / "data")
 
 
+def test_a_damaged_file_of_any_name_does_not_hide_the_format_of_the_others(tmp_path):
+    write(tmp_path / "source/take_1.hdf5", {"top": noise(3)})
+    (tmp_path / "source/take_0.hdf5").write_bytes(b"cut")
+    assert list(Built(tmp_path / "source", tmp_path / "data", skip_bad=True).splits) == ["take_1"]
+
+
 def test_a_black_camera_is_kept_and_reported(tmp_path):
     write(tmp_path / "source/episode_0.hdf5", {"top": noise(2) * 0})
     built = Built(tmp_path / "source", tmp_path / "data")

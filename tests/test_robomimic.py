@@ -82,6 +82,12 @@ def test_filter_masks_alone_are_no_splits(tmp_path):
     assert set(built.splits.values()) == {"train", "eval"}
 
 
+def test_robomimics_filters_are_no_splits_even_where_they_overlap_none(tmp_path):
+    masks = {"valid": ["demo_0"], "20_percent_train": ["demo_1"], "better": ["demo_2"]}
+    built = Built(write(tmp_path / "a.hdf5", {f"demo_{i}": demo(2) for i in range(3)}, masks=masks), tmp_path / "data")
+    assert list(built.splits.values()) == ["eval", "train", "train"]
+
+
 def test_a_raw_file_without_observations_builds_its_states(tmp_path):
     arrays = {key: demo(3)[key] for key in ("actions", "states")}
     built = Built(
@@ -154,6 +160,13 @@ def test_libero_without_its_attributes_is_kept_as_saved_with_a_warning(tmp_path)
     built = Built(write(tmp_path / "task_demo.hdf5", {"demo_0": arrays}), tmp_path / "data")
     np.testing.assert_array_equal(built.dataset.read(0, "observation/agentview_rgb"), arrays["obs/agentview_rgb"])
     assert "upside down" in built.report
+
+
+def test_libero_is_known_by_its_image_convention_alone(tmp_path):
+    arrays = {"actions": demo(3)["actions"], "obs/agentview_rgb": demo(3)["obs/agentview_image"]}
+    attributes = {"macros_image_convention": "opengl", "env_args": "{}"}
+    [episode] = Built(write(tmp_path / "a.hdf5", {"demo_0": arrays}, attributes=attributes), tmp_path / "d").episodes()
+    np.testing.assert_array_equal(episode["observation/agentview_rgb"], arrays["obs/agentview_rgb"][:-1, ::-1])
 
 
 def test_the_community_pusht_file_builds(tmp_path):

@@ -30,8 +30,9 @@ def find(source: UPath) -> list[tuple[str, str, str]]:
 
 
 def matches(source: UPath, *, group: str, named: Callable[[str], object]) -> bool:
-    """Tells whether one of the first files has this top-level group, or cannot be opened but is `named` like it."""
-    for name, location, _ in find(source)[:_PROBED_FILES]:
+    """Tells whether one of the first files has this top-level group, or none opens and one is `named` like it."""
+    probed, damaged = find(source)[:_PROBED_FILES], []
+    for name, location, _ in probed:
         try:
             with open_file(location) as root:
                 if isinstance(get(root, group), h5py.Group):
@@ -39,9 +40,8 @@ def matches(source: UPath, *, group: str, named: Callable[[str], object]) -> boo
         except SetupError:
             raise
         except Error:
-            if named(name):
-                return True
-    return False
+            damaged.append(name)
+    return len(damaged) == len(probed) and any(map(named, damaged))
 
 
 @contextlib.contextmanager

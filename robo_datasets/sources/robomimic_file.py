@@ -12,6 +12,8 @@ from robo_datasets.sources import hdf5
 
 _LIBERO_HZ = 20.0
 _HELD_OUT = ("valid", "val", "eval", "test")  # A demo in several masks goes to the first of them, never to train.
+# robomimic's own filters, such as 20_percent_train and worse_okay, and what cannot name a split.
+_NO_SPLIT = re.compile(r"all|\d+_.*|(better|okay|worse)(_.*)?|.*_(train|valid)|.*[^\w-].*", re.DOTALL)
 
 
 def _json_attribute(node: h5py.HLObject, name: str) -> dict[str, Any]:
@@ -25,7 +27,11 @@ def _json_attribute(node: h5py.HLObject, name: str) -> dict[str, Any]:
 
 def is_libero(data: h5py.Group, demo: h5py.Group) -> bool:
     """Recognises a demo that LIBERO's script rendered. robomimic's own, which adds `next_obs`, needs no correcting."""
-    return "problem_info" in data.attrs and "obs" in list(demo) and "next_obs" not in list(demo)
+    return _is_from_libero(data) and "obs" in list(demo) and "next_obs" not in list(demo)
+
+
+def _is_from_libero(data: h5py.Group) -> bool:
+    return "problem_info" in data.attrs or "macros_image_convention" in data.attrs
 
 
 def instruction(data: h5py.Group, demo: h5py.Group) -> str | None:
@@ -40,7 +46,7 @@ def instruction(data: h5py.Group, demo: h5py.Group) -> str | None:
 def rate_and_robot(data: h5py.Group) -> tuple[float | None, str | None]:
     """Reads them from `env_args`, as robosuite and Isaac Lab write it."""
     settings = _json_attribute(data, "env_args")
-    rate, robot = _LIBERO_HZ if "problem_info" in data.attrs else None, None
+    rate, robot = _LIBERO_HZ if _is_from_libero(data) else None, None
     match settings:
         case {"env_kwargs": {"control_freq": int(hertz) | float(hertz)}} if 0 < hertz < 1e6:
             rate = float(hertz)
@@ -57,13 +63,13 @@ def rate_and_robot(data: h5py.Group) -> tuple[float | None, str | None]:
 def splits(root: h5py.File, demos: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """Returns the split of each demo that the masks settle, and what the user should know about them.
 
-    Beside the usual names, a mask is a split if it shares no demo with one: `20_percent` and `better` are filters.
+    Beside the usual names, a mask is a split if it shares no demo with one and is not named as a filter.
     """
     masks = _masks(root)
     known = [name for name in (*_HELD_OUT, "train") if name in masks]
     chosen, claimed = list(known), set().union(*(masks[name] for name in known))
     for name in masks:
-        if known and name not in known and re.fullmatch(r"(?!all$)[\w-]+", name) and not masks[name] & claimed:
+        if known and name not in known and not _NO_SPLIT.fullmatch(name) and not masks[name] & claimed:
             chosen.append(name)
             claimed |= masks[name]
     sides = {demo: [name for name in chosen if demo in masks[name]] for demo in demos}
