@@ -350,7 +350,7 @@ def test_listing_opens_only_metadata(tmp_path, monkeypatch, version):
         ({"video_path": "/etc/{video_key}{episode_index}"}, "leads out of this folder"),
         ({"data_path": "{episode_index:999999999d}"}, "not a path with placeholders"),
         ({"data_path": "{episode_index.real}"}, "not a path with placeholders"),
-        ({"video_path": None}, "video_path"),
+        ({"video_path": "movie.mp4"}, "video_path"),
         ({"splits": {"train": "0:2", "test": "last"}}, "not a range of episodes"),
     ],
 )
@@ -358,6 +358,14 @@ def test_a_bad_info_file_is_explained(v2, changes, message):
     lr.edit_info(v2, **changes)
     with pytest.raises(rd.Error, match=message):
         reader_of(v2).list_episodes()
+
+
+def test_an_info_file_without_path_templates_means_the_usual_ones(v2, v3):
+    for source in (v2, v3):
+        info = json.loads((source / "meta/info.json").read_text())
+        del info["data_path"], info["video_path"]
+        (source / "meta/info.json").write_text(json.dumps(info))
+        lr.check(lr.built(source, overwrite=True), LENGTHS)
 
 
 def test_a_bad_line_is_named(v2):

@@ -96,7 +96,7 @@ def _check_on_frames(video: Video, starts: Sequence[float], camera: str) -> None
     step = _step(video) or math.inf
     for start in starts:
         distance = (start - video.times[_nearest(video.times, start)]) / step
-        if abs(math.remainder(distance, 1)) > _OFF_FRAME:
+        if start < video.times[-1] and abs(math.remainder(distance, 1)) > _OFF_FRAME:
             raise Error(
                 f"{video.where}: an episode of camera {camera!r} starts at {start:.3f} s, between two frames, and the "
                 f"listed episodes do not add up to the file's {counted(len(video), 'frame')}, so any could be shifted. "
