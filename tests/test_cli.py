@@ -101,3 +101,11 @@ for arguments in (["--help"], ["build", "--help"], ["list"], ["info", "car_racin
 assert not {"tensorflow", "apache_beam"} & set(sys.modules)
 """
     assert "27 steps" in run("python", "-c", script).stdout
+
+
+@pytest.mark.parametrize("given", ["owner", "owner/repo/meta", "owner/repo/meta/info.json"])
+def test_a_path_beside_a_lerobot_dataset_points_to_it(tmp_path, cli, given):
+    (tmp_path / "owner/repo/meta").mkdir(parents=True)
+    (tmp_path / "owner/repo/meta/info.json").write_text("{}")
+    message = cli("build", tmp_path / given, "--name", "x", "--data-dir", tmp_path / "data", status=1).stderr
+    assert f"own folder: {tmp_path / 'owner/repo'}." in message

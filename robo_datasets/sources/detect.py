@@ -7,6 +7,7 @@ from upath import UPath
 
 from robo_datasets import files
 from robo_datasets.errors import SetupError, listed
+from robo_datasets.sources.lerobot.info import PATH as LEROBOT_INFO
 from robo_datasets.sources.reader import Reader
 
 # Formats that a file name gives away come first; each reader is imported only when its turn comes.
@@ -31,6 +32,11 @@ def reader_for(source: UPath) -> type[Reader]:
     for reader in readers():
         if reader.matches(source):
             return reader
+    nearby = [source.parent, source.parent.parent, *(source / name for name in files.subfolders(source)[:64])]
+    if datasets := [folder for folder in nearby if (folder / LEROBOT_INFO).is_file()]:
+        raise SetupError(
+            f"{source} is not itself a recording. Give a LeRobot dataset's own folder: {listed(datasets)}."
+        )
     if source.is_file():
         files.open_source(source).close()  # Names a Git LFS pointer for what it is.
     held = (
