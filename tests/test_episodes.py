@@ -50,3 +50,8 @@ def test_unknown_names_offer_the_nearest(folder):
         rd.episodes(folder, fields=["actions"])
     with pytest.raises(rd.Error, match="empty"):
         rd.episodes(folder, fields=[])
+
+
+def test_a_split_that_is_not_text_gets_the_names(tmp_path):
+    with pytest.raises(rd.Error, match="Did you mean 'train'"):
+        rd.episodes(toy.build(tmp_path, [toy.episode(2)]), split=["train"])

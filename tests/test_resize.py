@@ -58,3 +58,7 @@ def test_bad_requests_are_refused(folder):
         rd.windows(folder, length=1).map(rd.Resize((4, 4), fields=["observation/img"]))
     with pytest.raises(rd.Error, match=r"\[\.\.\., H, W, C\]"):
         rd.Resize((4, 4), fields=["image"])({"image": np.zeros((3, 8, 8), np.uint8)})
+    with pytest.raises(rd.Error, match=r"'image' is float32 \[2, 8, 8, 3\].*`fields`"):
+        rd.Resize((4, 4))({"image": np.zeros((2, 8, 8, 3), np.float32)})
+    with pytest.raises(rd.Error, match="dict of fields, not ndarray"):
+        rd.Resize((4, 4))(np.zeros((8, 8, 3), np.uint8))

@@ -207,7 +207,14 @@ def test_a_build_that_is_ended_leaves_nothing_running_and_resumes(tmp_path, run,
     (tmp_path / "reads").touch()
     command = ["build", "fated", "--imports", "fated", "--source", "source", "--data-dir", "data", "--workers", "1"]
     program = Path(sys.executable).with_name("robo-datasets")
-    driver = psutil.Popen([program, *command], cwd=tmp_path, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    driver = psutil.Popen(
+        [program, *command],
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job inherits it ignored.
+    )
     children = []
     try:
         while ending != "worker dies" and "4" not in (tmp_path / "reads").read_text():

@@ -12,13 +12,12 @@ from upath import UPath
 
 from robo_datasets import files
 from robo_datasets.building import lock, pipeline
-from robo_datasets.building.episode import IDENTITY
 from robo_datasets.building.options import Execution
 from robo_datasets.building.signals import Tick
 from robo_datasets.building.workspace import WORK_FOLDER
 from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.store import images, index, locate, manifest, records, report, tfds_folder, wire
-from robo_datasets.store.fields import STEPS, Field
+from robo_datasets.store.fields import IDENTITY, STEPS, Field
 from robo_datasets.store.manifest import Manifest, Note, Shard
 from robo_datasets.store.tfds_folder import ShardFile, Spec
 

@@ -137,13 +137,13 @@ class EncodedDataset(Builder, skip_registration=True):
         columns: dict[str, Any] = {field.name: self._copied(position, steps, field) for field in self._kept}
         metadata = self._dataset.metadata(position)
         for field in self._scalars:
-            columns[METADATA + field.name] = np.array(metadata[field.name], _dtype(field))[()]
+            columns[METADATA + field.name] = np.array(metadata[field.name], field.array_dtype)[()]
 
         both = functools.lru_cache(maxsize=1)(functools.partial(self._latents, position))
         readers = (lambda start, stop: both(start, stop)[0], lambda start, stop: both(start, stop)[1])
         conversion = f"encoded from {self._camera.name} by {self._encoder.name}"
         for field, read in zip(self.latent_fields, readers, strict=True):
-            values = _Lazy((steps, *field.shape), _dtype(field), read)
+            values = _Lazy((steps, *field.shape), field.array_dtype, read)
             columns[field.name] = Column(values, kind="tensor", conversions=[conversion])
         return columns
 
@@ -153,7 +153,7 @@ class EncodedDataset(Builder, skip_registration=True):
             frames = (frame for run in runs for frame in run)
             return Column(frames, kind="encoded", source_name=field.source_name, frame_dtype=field.dtype)
         values = _Lazy(
-            (steps, *field.shape), _dtype(field), functools.partial(_read, self._dataset.read, position, field.name)
+            (steps, *field.shape), field.array_dtype, functools.partial(_read, self._dataset.read, position, field.name)
         )
         return Column(values, kind="tensor", source_name=field.source_name, names=field.names)
 
@@ -189,10 +189,6 @@ def _read(read: Callable[..., T], *arguments: Any) -> T:
         return read(*arguments)
     except Error as error:
         raise SetupError(str(error)) from error
-
-
-def _dtype(field: Field) -> np.dtype:
-    return np.dtype(object if field.is_text else field.dtype)
 
 
 def _batches(camera: Field, start: int, stop: int) -> Iterator[tuple[int, int]]:

@@ -91,7 +91,7 @@ class _ShardFile:
     def append(self, record: EncodedRecord, episode_index: int) -> None:
         features = {STEPS + field.name: (field.wire, record.columns[field.name]) for field in self._spec.fields}
         for field in self._spec.metadata:
-            value = np.array([record.metadata[field.name]], object if field.is_text else field.dtype)
+            value = np.array([record.metadata[field.name]], field.array_dtype)
             features[METADATA + field.name] = (field.wire, blocks.encode(field, value))
         pieces, starts = wire.example_pieces(features)
         offset = self._stream.tell() + records.HEADER_BYTES

@@ -6,7 +6,11 @@ from robo_datasets.cli import export_training, options
 from robo_datasets.errors import counted
 
 
-@click.group("export", commands=[export_training.series, export_training.norm_stats])
+@click.group(
+    "export",
+    short_help="Write a dataset in another tool's format.",
+    commands=[export_training.series, export_training.norm_stats],
+)
 def command() -> None:
     """Writes a dataset in another tool's format."""
 

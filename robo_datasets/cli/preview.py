@@ -5,7 +5,7 @@ import click
 from robo_datasets.cli import options
 
 
-@click.command("preview")
+@click.command("preview", short_help="Show a dataset as a video, a contact sheet or a page of checks.")
 @click.argument("name")
 @click.option("-o", "--output", required=True, metavar="FILE", help="A name ending in .mp4, .gif, .png or .html.")
 @options.episodes

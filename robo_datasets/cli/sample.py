@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from robo_datasets.loading.normalize import Mode
 
 
-@click.command("sample")
+@click.command("sample", short_help="Show one training sample raw, normalised and packed.")
 @click.argument("name")
 @click.option("--index", type=int, default=0, show_default=True, metavar="I", help="Which step of the train split.")
 @click.option(

@@ -16,6 +16,9 @@ Offsets = Mapping[str, Iterable[int]] | Iterable[int]
 Pads = Pad | Mapping[str, Pad | None] | None
 T = TypeVar("T")
 
+PAD_SUFFIX = "_is_pad"
+INDEX_KEYS = ("episode_index", "step_index")
+
 
 def whole_number(name: str, value: Any, *, least: int) -> int:
     """Returns an option that must be an integer."""
@@ -51,6 +54,11 @@ class Layout:
     ) -> "Layout":
         """Checks the options of `rd.windows` against the fields that exist."""
         by_field = _offsets(available, where, length, offsets, fields)
+        for key in (*INDEX_KEYS, *(name + PAD_SUFFIX for name in by_field)):
+            if key in by_field:
+                raise SetupError(
+                    f"In {where}, the field {key!r} has a name that windows use. Leave it out of `fields`."
+                )
         given = _by_field(pad, available, where) if isinstance(pad, Mapping) else dict.fromkeys(by_field, pad)
         if unusable := [mode for mode in given.values() if mode not in (None, "edge", "zero")]:
             raise SetupError(f"pad={unusable[0]!r} is not known. Give 'edge', 'zero', None or a dict of them by field.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from robo_datasets.errors import SetupError, counted
 from robo_datasets.loading import order, transforms
-from robo_datasets.loading.table import PAD_SUFFIX
+from robo_datasets.loading.layout import PAD_SUFFIX
 from robo_datasets.loading.transforms import RandomTransform, Sample, Transform
 from robo_datasets.loading.windows import Windows
 

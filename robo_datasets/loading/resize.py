@@ -8,6 +8,7 @@ import numpy as np
 
 from robo_datasets import limits
 from robo_datasets.errors import SetupError
+from robo_datasets.loading.fieldwise import check_sample, to_array
 from robo_datasets.loading.layout import whole_number
 from robo_datasets.selection import choose_fields
 from robo_datasets.store import images
@@ -51,11 +52,18 @@ class BoundResize:
         return None if fields is None else choose_fields(fields, available, where=where)
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        shaped = [name for name, value in sample.items() if np.ndim(value) >= 3]
+        check_sample(sample, where="Resize")
+        shaped = {name: to_array(value) for name, value in sample.items() if np.ndim(value) >= 3}
         names = self.named(shaped, where="the sample's frames")
         if names is None:
-            names = [name for name in shaped if self._is_camera(name, np.asarray(sample[name]))]
-        return {**sample, **{name: self._resized(name, np.asarray(sample[name])) for name in names}}
+            names = [name for name in shaped if self._is_camera(name, shaped[name])]
+        if not names and shaped:
+            name, value = next(iter(shaped.items()))
+            raise SetupError(
+                f"Resize knows no field of the sample for a camera; {name!r} is {value.dtype} {list(value.shape)}. "
+                "Resize before other transforms, or name the frames in `fields`."
+            )
+        return {**sample, **{name: self._resized(name, shaped[name]) for name in names}}
 
     def _is_camera(self, name: str, value: np.ndarray) -> bool:
         if name in self.stored:

@@ -13,7 +13,7 @@ from robo_datasets.errors import SetupError, counted, unknown
 from robo_datasets.loading import statistics_file
 from robo_datasets.loading.accumulator import Accumulator, FieldStatistics, name_dimensions
 from robo_datasets.loading.batches import batches
-from robo_datasets.loading.table import INDEX_KEYS, PAD_SUFFIX
+from robo_datasets.loading.layout import INDEX_KEYS, PAD_SUFFIX
 from robo_datasets.loading.transforms import Signature, apply, as_arrays
 from robo_datasets.loading.windows import Windows
 from robo_datasets.selection import EpisodeChoice, choose_fields

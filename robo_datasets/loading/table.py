@@ -8,15 +8,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from robo_datasets.loading import steps
-from robo_datasets.loading.layout import Layout
+from robo_datasets.loading.layout import INDEX_KEYS, PAD_SUFFIX, Layout
 from robo_datasets.store.dataset import Dataset
 
 Arrays = dict[str, np.ndarray]
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
 Read = Callable[[np.ndarray, Sequence[steps.Wanted]], None]  # Given window numbers, and their steps field by field.
-
-PAD_SUFFIX = "_is_pad"
-INDEX_KEYS = ("episode_index", "step_index")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,8 +38,7 @@ class Table:
         return (*self.frame_sizes[name], shape[2]) if name in self.frame_sizes else shape
 
     def dtype(self, name: str) -> np.dtype:
-        field = self.dataset.fields[name]
-        return np.dtype(object if field.is_text else field.dtype)
+        return self.dataset.fields[name].array_dtype
 
     def step_bytes(self, name: str) -> int:
         return math.prod(self.step_shape(name)) * self.dtype(name).itemsize

@@ -7,8 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from robo_datasets.errors import Error, SetupError, counted
-from robo_datasets.loading.layout import Layout, Offsets, Pads
-from robo_datasets.loading.table import INDEX_KEYS, PAD_SUFFIX
+from robo_datasets.loading.layout import PAD_SUFFIX, Layout, Offsets, Pads
 from robo_datasets.store import images
 from robo_datasets.store.fields import METADATA
 from robo_datasets.store.wire import Malformed
@@ -57,11 +56,9 @@ def window_dataset(
         max_pad=max_pad,
         max_per_episode=None,
     )
-    reserved = {*INDEX_KEYS, *(name + PAD_SUFFIX for name in layout.offsets)}
     for name in layout.offsets:
-        if name in reserved or not isinstance(available[name], tf.TensorSpec):
-            problem = "has a name that windows use" if name in reserved else "is not a plain tensor"
-            raise SetupError(f"The field {name!r} {problem}. Leave it out of `fields`.")
+        if not isinstance(available[name], tf.TensorSpec):
+            raise SetupError(f"The field {name!r} is not a plain tensor. Leave it out of `fields`.")
     first_step = _first_step(dataset, layout)
     frame_specs = {name: found for name in layout.offsets if (found := _frame_spec(name, first_step[name]))}
 

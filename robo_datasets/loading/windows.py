@@ -13,7 +13,7 @@ from robo_datasets.loading import transforms
 from robo_datasets.loading.episodes import position_of
 from robo_datasets.loading.layout import Layout, Offsets, Pads, whole_number
 from robo_datasets.loading.resize import BoundResize, Resize
-from robo_datasets.loading.table import INDEX_KEYS, PAD_SUFFIX, Table
+from robo_datasets.loading.table import Table
 from robo_datasets.loading.transforms import RandomTransform, Sample, Stage, Transform
 from robo_datasets.selection import EpisodeChoice
 from robo_datasets.store.dataset import Dataset
@@ -132,9 +132,6 @@ def windows(
         max_pad=max_pad,
         max_per_episode=max_per_episode,
     )
-    for key in (*INDEX_KEYS, *(field + PAD_SUFFIX for field in layout.offsets)):
-        if key in layout.offsets:
-            raise SetupError(f"{dataset.name} has a field {key!r}, a name that windows use. Leave it out of `fields`.")
     chosen = dataset.select(split, episodes)
     lengths = dataset.lengths[chosen]
     long_enough = chosen[layout.counts(lengths) > 0]

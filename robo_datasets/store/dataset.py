@@ -107,7 +107,7 @@ class Dataset:
 
     def select(self, split: str = "all", episodes: EpisodeChoice | None = None) -> np.ndarray:
         """Returns the positions of a split's episodes ("all", or names joined by "+"), narrowed by `episode_index`."""
-        names = self.splits if split == "all" else split.split("+")
+        names = self.splits if split == "all" else str(split).split("+")
         for name in names:
             if name not in self.splits:
                 raise unknown("split", name, [*self.splits, "all"], where=self.name)

@@ -4,6 +4,7 @@ import math
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from robo_datasets import limits
 from robo_datasets.errors import Error
@@ -52,6 +53,11 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def is_numeric(self) -> bool:
         return not (self.is_image or self.is_text)
+
+    @property
+    def array_dtype(self) -> np.dtype:
+        """The type of its values in memory, where text is `str` objects."""
+        return np.dtype(object if self.is_text else self.dtype)
 
     @property
     def size(self) -> int:
