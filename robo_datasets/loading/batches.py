@@ -105,12 +105,12 @@ class Batches:
     def __iter__(self) -> Generator[Arrays, None, None]:
         count = self._options.workers
         remote = any(source.is_remote for source in self._sources.values())
-        buffers, stopped = Buffers(spare=2 * count + 4), threading.Event()
+        buffers, stopped = Buffers(spare=2 * count + 6), threading.Event()
         with threads.pool(count) as workers, threads.pool(count and max(count, remote * _BUCKET_FILLERS)) as fillers:
             streams = {number: source.open(fillers) for number, source in self._sources.items()}
             jobs = (functools.partial(assemble, parts, buffers, stopped) for parts in self._parts(streams))
             try:
-                yield from threads.in_order(jobs, workers, ahead=count + 1)
+                yield from threads.in_order(jobs, workers, ahead=count + 3)
             finally:
                 stopped.set()
 
@@ -233,7 +233,7 @@ def batches(
             pools of episodes sized by `memory_budget`, and is quicker on data that does not fit it. None keeps order.
         drop_remainder: Leaves out the windows at the end of each epoch's order that do not fill a batch on every rank.
         workers: Threads that read and transform; by default one a core, up to 8. With 0 the caller's thread does it.
-        memory_budget: Bytes for decoded steps. The batches in flight, `workers + 3` of them, come on top.
+        memory_budget: Bytes for decoded steps. The batches in flight, `workers + 5` of them, come on top.
     """
     if not isinstance(windows, Windows | Mix):
         raise SetupError(f"rd.batches takes the result of rd.windows or rd.mix, not {type(windows).__name__}.")

@@ -27,10 +27,13 @@ def head(height: int, width: int, channels: int) -> bytes:
 
 
 def only_stream(data: bytes, expected_head: bytes) -> bytes | None:
-    """Returns the zlib stream of a PNG that is this head, one sound chunk of pixel data and the end; else None."""
-    start = len(expected_head)
-    stream = data[start + 8 : -4 - len(_END)]
-    return stream if data == expected_head + _chunk(b"IDAT", stream) + _END else None
+    """Returns the zlib stream of a PNG that is this head, one chunk of pixel data and the end; else None.
+
+    The chunk's CRC is not checked: the stream carries a checksum of the pixels themselves.
+    """
+    stream = data[len(expected_head) + 8 : -4 - len(_END)]
+    is_plain = data.startswith(expected_head + len(stream).to_bytes(4) + b"IDAT") and data.endswith(_END)
+    return stream if is_plain else None
 
 
 def encode(frame: np.ndarray, *, filtered: bool) -> bytes:

@@ -154,7 +154,7 @@ def _report(bench: Bench, label: str, function: Callable[..., Figures], **argume
 def _clips(bench: Bench, folder: Path) -> None:
     late = _report(bench, "decode-late", decode_late, folder=folder)
     first = _report(bench, "decode-first", decode_first, folder=folder)
-    in_flight = (default_count() + 3) * BATCH * LENGTH * 96 * 96 * 3
+    in_flight = (default_count() + 5) * BATCH * LENGTH * 96 * 96 * 3
     for label, shuffle, budget, name, baseline, ratio in [
         ("global, 2 GiB (frames cached)", "global", 2048 * MIB, "decode-late", late, 10),
         ("block, 256 MiB", "block", 256 * MIB, "decode-first", first, 1.5),
