@@ -17,6 +17,7 @@ from robo_datasets.sources.zarr_tree import Tree
 from robo_datasets.sources.zips import open_zip
 
 _ENDS = "meta/episode_ends"
+_CONVERTED_BYTES = 2 << 20
 _SEARCH_DEPTH = 3
 _SEARCH_WIDTH = 64  # A folder with more subfolders than this is some other kind of recording.
 _BESIDE_OBSERVATION = re.compile(r"(action|reward|done|timestamp|stage|language_instruction)(/.+)?")
@@ -122,11 +123,28 @@ def _column(array: ZarrArray, start: int, stop: int) -> Column:
 
     def frames() -> Iterator[np.ndarray]:
         limits.check_frame(str(array), shape[1:] if channels_first else shape)
-        for row in array.rows(start, stop):
-            yield row.transpose(1, 2, 0) if channels_first else row
+        for slab in array.slabs(start, stop):
+            slab = np.moveaxis(slab, 1, 3) if channels_first else slab
+            yield from _as_bytes(slab) if is_float else slab
 
-    conversions = ["channels moved last"] if channels_first else []
+    is_float = array.dtype.kind == "f"
+    conversions = ["channels moved last"] * channels_first + [
+        f"{array.dtype} pixels stored as uint8, unchanged"
+    ] * is_float
     return Column(frames, kind="frames", source_name=array.key, conversions=conversions)
+
+
+def _as_bytes(frames: np.ndarray) -> Iterator[np.ndarray]:
+    """Converts several frames in each call, so that threads seldom trade the interpreter's lock.
+
+    Frames that bytes cannot hold stay as they are, for the build to refuse.
+    """
+    count = max(1, _CONVERTED_BYTES // frames[0].nbytes)
+    for start in range(0, len(frames), count):
+        run = frames[start : start + count]
+        with np.errstate(invalid="ignore"):
+            pixels = run.astype(np.uint8)
+        yield from pixels if (pixels == run).all() else run
 
 
 def _read_bounds(tree: Tree, entries: dict[str, str]) -> np.ndarray:

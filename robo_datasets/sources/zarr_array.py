@@ -94,14 +94,10 @@ class ZarrArray:
         limits.check(f"values in one step of {self}", math.prod(self.shape[1:]), limits.STEP_VALUES)
         size = (stop - start) * math.prod(self.shape[1:]) * self.dtype.itemsize
         limits.check(f"bytes in one episode of {self}", size, limits.CHUNK_BYTES)
-        return np.concatenate([slab.copy() for slab in self._slabs(start, stop)])
+        return np.concatenate([slab.copy() for slab in self.slabs(start, stop)])
 
-    def rows(self, start: int, stop: int) -> Iterator[np.ndarray]:
-        """Yields the rows one by one. Each is valid only until this thread asks the array for another."""
-        for slab in self._slabs(start, stop):
-            yield from slab
-
-    def _slabs(self, start: int, stop: int) -> Iterator[np.ndarray]:
+    def slabs(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """Yields runs of rows. Each is valid only until this thread asks the array for another."""
         rows, cache = self._chunks[0], vars(self._cache)
         while start < stop:
             first, slab = cache.get("slab", (0, ()))

@@ -40,15 +40,15 @@ def encode(frame: np.ndarray, *, filtered: bool) -> bytes:
     """Encodes uint8 [H, W, 1|3|4]. Camera frames shrink when `filtered`; rendered ones grow."""
     height, width, channels = frame.shape
     pixels = frame.reshape(height, -1)
-    rows = np.empty((height, 1 + width * channels), np.uint8)
-    rows[:, 0] = _UP if filtered else 0
     if filtered:
-        rows[0, 1:] = pixels[0]
+        rows = np.empty((height, 1 + width * channels), np.uint8)
+        rows[:, 0], rows[0, 1:] = _UP, pixels[0]
         np.subtract(pixels[1:], pixels[:-1], out=rows[1:, 1:])
         data = imagecodecs.deflate_encode(rows.data, level=2)
     else:
-        rows[:, 1:] = pixels
-        data = imagecodecs.zlibng_encode(rows.data, level=2)
+        # NumPy would hand over the GIL for this copy, which costs more than copying a small frame.
+        lines = np.frombuffer(pixels.tobytes(), f"V{width * channels}").tolist()
+        data = imagecodecs.zlibng_encode(b"\0".join([b"", *lines]), level=2)
     return b"".join([head(height, width, channels), _chunk(b"IDAT", bytes(data)), _END])
 
 

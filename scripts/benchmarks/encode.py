@@ -1,5 +1,6 @@
 """Encoding beside the encoder's own time, the time that statistics take, and the memory of `export series`."""
 
+import contextlib
 import functools
 import math
 import time
@@ -56,7 +57,8 @@ def build_copies(data_dir: Path, episodes: list[dict[str, np.ndarray]], copies: 
         def read_episode(self, episode: rd.EpisodeRef) -> dict[str, np.ndarray]:
             return episodes[int(episode.id) % len(episodes)]
 
-    return Path(rd.build(Copies, data_dir=data_dir).data_dir)
+    with contextlib.redirect_stdout(None):
+        return Path(rd.build(Copies, data_dir=data_dir).data_dir)
 
 
 def encoding(bench: Bench) -> None:
