@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from benchmarks import stock
 from benchmarks.harness import Bench, Figures, folder_mb, measure
 
 PUSHT = "zarr/pusht/pusht_cchi_v7_replay.zarr"
+_PROCESSES = "direct_running_mode=multi_processing"
 
 
 def ours(source: str, data_dir: str, copies: int = 1, **options: Any) -> Figures:
@@ -55,27 +57,23 @@ def codecs_alone(source: str) -> Figures:
 def run(bench: Bench) -> None:
     source = bench.recordings / PUSHT
 
-    def build(label: str, function: Any, **arguments: Any) -> Figures:
-        def once() -> Figures:
-            folder = bench.fresh_folder()
-            return {**measure(function, source=source, data_dir=folder, **arguments), "mb": folder_mb(folder)}
+    def build(function: Any, **arguments: Any) -> Figures:
+        folder = bench.fresh_folder()
+        return {**measure(function, source=source, data_dir=folder, **arguments), "mb": folder_mb(folder)}
 
-        result = bench.median(once, by="seconds") if not arguments else once()
+    takes = [partial(build, stock.build_pusht), partial(build, ours), partial(measure, codecs_alone, source=source)]
+    serial, once, limit = bench.medians(takes, by="seconds")
+    tenfold = build(ours, copies=10)
+    for label, result in {
+        "PushT, stock TFDS": serial,
+        "PushT, stock TFDS on Beam": build(stock.build_pusht, on_beam=True),
+        "PushT, ours": once,
+        "PushT, ours in worker processes, their start included": build(ours, beam_pipeline_options=_PROCESSES),
+        "PushT ten times over, ours": tenfold,
+    }.items():
         bench.row(
             label, f"{result['seconds']:6.2f} s  {result['peak_mb']:6,.0f} MB peak  {result['mb']:6.1f} MB on disk"
         )
-        return result
-
-    serial = build("PushT, stock TFDS", stock.build_pusht)
-    build("PushT, stock TFDS on Beam", stock.build_pusht, on_beam=True)
-    once = build("PushT, ours", ours)
-    build(
-        "PushT, ours in worker processes, their start included",
-        ours,
-        beam_pipeline_options="direct_running_mode=multi_processing",
-    )
-    tenfold = build("PushT ten times over, ours", ours, copies=10)
-    limit = bench.median(lambda: measure(codecs_alone, source=source), by="seconds")
     bench.row("PushT, the codecs alone", f"{limit['seconds']:6.2f} s")
     bench.target("build speed over stock's", serial["seconds"] / once["seconds"], at_least=8)
     bench.target("peak memory over stock's", once["peak_mb"] / serial["peak_mb"], at_most=1)

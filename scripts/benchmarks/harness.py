@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +37,12 @@ class Bench:
 
     def median(self, take: Callable[[], Figures], *, by: str) -> Figures:
         """Takes a measurement `repeats` times, and returns the run whose figure `by` is the median."""
-        runs = sorted((take() for _ in range(self.repeats)), key=lambda figures: figures[by])
-        return runs[len(runs) // 2]
+        return self.medians([take], by=by)[0]
+
+    def medians(self, takes: Sequence[Callable[[], Figures]], *, by: str) -> list[Figures]:
+        """As `median` for several measurements, taken in turn so that the machine's drift falls on all alike."""
+        rounds = [[take() for take in takes] for _ in range(self.repeats)]
+        return [sorted(runs, key=lambda figures: figures[by])[len(runs) // 2] for runs in zip(*rounds, strict=True)]
 
     def row(self, label: str, text: str) -> None:
         print(f"  {label:<58} {text}", flush=True)

@@ -7,6 +7,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -141,27 +142,30 @@ def _built(bench: Bench, dataset: str | Path, **options: Any) -> Path:
         return Path(rd.build(dataset, data_dir=bench.fresh_folder(), **options).data_dir)
 
 
-def _report(bench: Bench, label: str, function: Callable[..., Figures], **arguments: Any) -> Figures:
-    figures = bench.median(lambda: measure(function, **arguments), by="windows_per_s")
+def _show(bench: Bench, label: str, figures: Figures) -> None:
     bench.row(
         label,
         f"{figures['windows_per_s']:7,.0f} windows/s, {figures['cpu_ms_per_window']:.2f} ms of CPU each, "
         f"first batch {figures['first_batch_s']:.2f} s, {figures['above_imports_mb']:,.0f} MB above imports",
     )
-    return figures
 
 
 def _clips(bench: Bench, folder: Path) -> None:
-    late = _report(bench, "decode-late", decode_late, folder=folder)
-    first = _report(bench, "decode-first", decode_first, folder=folder)
+    cases = [
+        ("global, 2 GiB (frames cached)", "global", 2048 * MIB, "decode-late", 10),
+        ("block, 256 MiB", "block", 256 * MIB, "decode-first", 1.5),
+        ("global, 64 MiB (frames uncached)", "global", 64 * MIB, "decode-late", 2.5),
+    ]
+    takes = [partial(measure, baseline, folder=folder) for baseline in (decode_late, decode_first)]
+    takes += [partial(measure, ours, folder=folder, shuffle=case[1], memory_budget=case[2]) for case in cases]
+    late, first, *results = bench.medians(takes, by="windows_per_s")
+    baselines = {"decode-late": late, "decode-first": first}
+    for name, figures in baselines.items():
+        _show(bench, name, figures)
     in_flight = (default_count() + 5) * BATCH * LENGTH * 96 * 96 * 3
-    for label, shuffle, budget, name, baseline, ratio in [
-        ("global, 2 GiB (frames cached)", "global", 2048 * MIB, "decode-late", late, 10),
-        ("block, 256 MiB", "block", 256 * MIB, "decode-first", first, 1.5),
-        ("global, 64 MiB (frames uncached)", "global", 64 * MIB, "decode-late", late, 2.5),
-    ]:
-        figures = _report(bench, label, ours, folder=folder, shuffle=shuffle, memory_budget=budget)
-        bench.target(f"  times {name}", figures["windows_per_s"] / baseline["windows_per_s"], at_least=ratio)
+    for (label, _, budget, name, ratio), figures in zip(cases, results, strict=True):
+        _show(bench, label, figures)
+        bench.target(f"  times {name}", figures["windows_per_s"] / baselines[name]["windows_per_s"], at_least=ratio)
         bench.target("  MB above imports", figures["above_imports_mb"], at_most=round((budget + in_flight) / 1e6))
 
 
@@ -177,9 +181,13 @@ def _first_batches(bench: Bench, pusht: Path) -> None:
 def _video(bench: Bench) -> None:
     folder = _built(bench, bench.recordings / VIDEO, name="camera", skip_bad=True)  # A partial copy: four episodes.
     camera = next(name for name, value in rd.windows(folder, length=1)[0].items() if value.ndim == 4)
-    options = {"folder": folder, "offsets": {camera: [-1, 0], "action": CLIP["action"]}, "memory_budget": 0}
+    options: dict[str, Any] = {
+        "folder": folder,
+        "offsets": {camera: [-1, 0], "action": CLIP["action"]},
+        "memory_budget": 0,
+    }
     for label, size in (("full size", None), ("Resize to 224x224", (224, 224)), ("Resize to 96x128", (96, 128))):
-        _report(bench, f"2 frames of 480x640, uncached, {label}", ours, resize=size, warm_batches=10, **options)
+        _show(bench, f"2 frames of 480x640, uncached, {label}", measure(ours, resize=size, warm_batches=10, **options))
 
 
 def run(bench: Bench) -> None:
