@@ -13,6 +13,7 @@ from robo_datasets import files
 from robo_datasets.building.api import build
 from robo_datasets.building.builder import Builder
 from robo_datasets.building.encoder import EncodeFunction, Encoder
+from robo_datasets.building.splits import EVAL_NAMES
 from robo_datasets.building.workspace import WORK_FOLDER
 from robo_datasets.errors import Error, SetupError, listed, unknown
 from robo_datasets.sources.episode import Column, Episode, EpisodeRef
@@ -53,7 +54,7 @@ def encode(
     for folder in (source.folder, source.shard_folder):
         if files.resolved(folder).is_relative_to(files.resolved(root / name)):
             raise SetupError(f"The latents would replace {folder}, which holds the frames. Give them another --name.")
-    held_out = [split for split in source.splits if split in ("eval", "val", "valid")]
+    held_out = [split for split in source.splits if split in EVAL_NAMES]
     if len(held_out) > 1:
         raise SetupError(f"{source.name} has the splits {listed(held_out)}, which a build would join. Rename one.")
     if len(empty := source.episode_indices[source.lengths == 0]):

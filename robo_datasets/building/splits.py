@@ -8,7 +8,7 @@ from robo_datasets.sources.episode import EpisodeRef
 from robo_datasets.store.manifest import Note
 
 DEFAULT_EVAL_FRACTION = 0.1
-_EVAL_NAMES = ("eval", "val", "valid")
+EVAL_NAMES = ("eval", "val", "valid")
 
 
 def _draw(episode_id: str) -> float:
@@ -24,7 +24,7 @@ def assign(episodes: Sequence[EpisodeRef], options: BuildOptions) -> tuple[list[
     if own and options.eval_fraction is not None:
         notes.append(Note("conversion", f"--eval-fraction replaces the source's splits ({', '.join(sorted(own))})"))
         own = set()
-    names = {name: held_out if name in _EVAL_NAMES else name for name in own}
+    names = {name: held_out if name in EVAL_NAMES else name for name in own}
     for name, renamed in sorted(names.items()):
         check_split_name(renamed)
         if name not in (renamed, "eval"):
