@@ -4,8 +4,9 @@ import imagecodecs
 import numpy as np
 import pytest
 
-from robo_datasets.store import frames, images, png, png_batch
+from robo_datasets.store import blocks, frames, images, png, png_batch
 from robo_datasets.store.fields import Field
+from robo_datasets.store.packed import Packed
 from robo_datasets.store.wire import Malformed
 
 
@@ -13,19 +14,38 @@ def pictures(count, shape, seed=0):
     return np.random.default_rng(seed).integers(0, 4, (count, *shape), dtype=np.uint8) * 80
 
 
+def packed(files):
+    tagged = [blocks.tagged(file) for file in files]
+    return Packed.of_blocks(b"".join(tagged), [len(block) for block in tagged])
+
+
 def decoded(encoded, shape, encoding):
     out = np.zeros((len(encoded), *shape), np.uint8)
-    frames.decode_into(Field("camera", "uint8", shape, encoding), encoded, out, np.arange(len(encoded))[::-1])
+    frames.decode_into(Field("camera", "uint8", shape, encoding), packed(encoded), out, np.arange(len(out))[::-1])
     return out[::-1]
 
 
+def test_packed_frames_are_found_whatever_the_size_of_their_length():
+    sizes = [0, 1, *((1 << bits) + step for bits in (7, 14, 21) for step in range(-4, 3))]
+    files = [np.random.default_rng(size).bytes(size) for size in sizes]
+    found = packed(files)
+    assert [found[number] for number in range(len(found))] == files
+
+
+@pytest.mark.parametrize("files", [[b""], [b"\x89PNG"], [b"", png.head(9, 11, 3), b""]])
+def test_scraps_shorter_than_any_png_are_refused(files):
+    with pytest.raises(Malformed):
+        decoded(files, (9, 11, 3), "png")
+
+
 @pytest.mark.parametrize(
-    ("count", "shape"), [(1, (1, 1, 1)), (2, (5, 7, 3)), (3, (4, 3, 4)), (80, (96, 96, 3)), (2, (900, 800, 3))]
+    ("count", "shape"), [(1, (1, 1, 1)), (2, (5, 7, 3)), (3, (4, 3, 4)), (200, (96, 96, 3)), (2, (1400, 1300, 3))]
 )
 def test_our_own_pngs_all_take_the_fast_path(count, shape):
     source = pictures(count, shape)
     out = np.zeros_like(source)
-    assert png_batch.decode_into([png.encode(frame, filtered=False) for frame in source], out, np.arange(count)) == []
+    files = packed(png.encode(frame, filtered=False) for frame in source)
+    assert png_batch.decode_into(files, out, np.arange(count)) == []
     np.testing.assert_array_equal(out, source)
 
 
@@ -58,7 +78,7 @@ def test_a_png_with_surplus_rows_leaves_no_stale_pixel():
     frame, head = np.full((9, 11, 3), 0, np.uint8), png.head(9, 11, 3)
     surplus = head + png.encode(np.concatenate([frame, frame]), filtered=False)[len(head) :]
     out = np.ones((1, *frame.shape), np.uint8)
-    assert png_batch.decode_into([surplus], out, np.arange(1)) == [0] or not out.any()
+    assert png_batch.decode_into(packed([surplus]), out, np.arange(1)) == [0] or not out.any()
 
 
 def test_jpegs_decode_in_place_as_they_do_plainly():
@@ -73,4 +93,4 @@ def test_a_short_or_misshapen_jpeg_is_refused(size):
     field, whole = Field("camera", "uint8", (32, 32, 3), "jpeg"), images.encode_jpeg(pictures(1, (32, 32, 3))[0])
     for bad in (whole[:-200], images.encode_jpeg(pictures(1, (16, 64, 3))[0])):
         with pytest.raises(Malformed):
-            frames.decode_into(field, [bad], np.empty((1, *size, 3), np.uint8), np.arange(1))
+            frames.decode_into(field, packed([bad]), np.empty((1, *size, 3), np.uint8), np.arange(1))

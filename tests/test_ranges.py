@@ -48,7 +48,8 @@ def test_ranges_equal_slices_and_near_ones_share_a_request(tmp_path, bucket, req
 @pytest.mark.parametrize("held_index_bytes", [0, 1 << 20])
 @pytest.mark.parametrize("options", [{}, {"memory_budget": 0}, {"shuffle": "block", "memory_budget": 400_000}])
 def test_a_bucket_gives_the_batches_of_a_disk(tmp_path, bucket, monkeypatch, held_index_bytes, options):
-    monkeypatch.setattr(dataset, "_HELD_INDEX_BYTES", held_index_bytes)
+    monkeypatch.setattr(dataset, "_HELD_BUCKET_BYTES", held_index_bytes)
+    monkeypatch.setattr(dataset, "_HELD_LOCAL_BYTES", (1 << 20) - held_index_bytes)  # Each side reads the other way.
     folder = toy.build(tmp_path, loader_data.source(), num_shards=2)
     fsspec.filesystem("memory").put(f"{folder}/", bucket, recursive=True)
     remote, local = (rd.batches(rd.windows(place, length=3), 8, epochs=2, **options) for place in (bucket, folder))

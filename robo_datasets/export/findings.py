@@ -95,7 +95,7 @@ def _identical(survey: Survey) -> Iterator[list[int]]:
     for first, episode in progress.bar("Duplicates", total=len(alike), unit="episodes", over=alike):
         steps = columns.spread(int(dataset.lengths[episode]), camera_faults.FRAMES_PER_EPISODE)
         fetched = dataset.fetch([(episode, camera.name, step, step + 1) for camera in cameras for step in steps])
-        digest = hashlib.sha256(b"".join(data for runs in fetched for data, _, _ in runs))
+        digest = hashlib.sha256(b"".join(data for runs in fetched for data, *_ in runs))
         by_frames[first, digest.digest()].append(episode)
     yield from (group for group in by_frames.values() if len(group) > 1)
 

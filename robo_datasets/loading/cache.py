@@ -2,13 +2,13 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from robo_datasets.loading import steps
 from robo_datasets.loading.buffers import ALIGNMENT
-from robo_datasets.loading.table import Table
+from robo_datasets.loading.table import Arrays, Table
 
 _TEXT_BYTES = 128  # Allowed for each text. Most repeat, and take far less.
 _NEIGHBOURS = 64  # Rows of numbers that are loaded together, since their block is read whole anyway.
@@ -55,12 +55,15 @@ class _Column:
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = values
-        self.filled = np.zeros(len(values), bool)
+        self.filled = np.zeros(len(values) + 1, bool)  # The last flag stands for every row that has no room.
         self.text_room = values.size * _TEXT_BYTES
 
     @property
     def capacity(self) -> int:
         return len(self.values) if self.text_room >= 0 else 0
+
+    def holds(self, rows: np.ndarray) -> bool:
+        return 0 not in self.filled.take(rows, mode="clip").tobytes()  # `all` would hand over the GIL.
 
     def mark(self, rows: np.ndarray) -> None:
         self.filled[rows] = True
@@ -92,27 +95,30 @@ class Cache:
     def memory_bytes(table: Table, capacities: dict[str, int]) -> int:
         return sum(capacity * table.step_bytes(name) + ALIGNMENT for name, capacity in capacities.items())
 
-    def read_into(self, numbers: np.ndarray, wanted: Sequence[steps.Wanted]) -> None:
-        """Serves the steps of these windows, reading from the files what is not here yet or has no room."""
-        shifts = self._shift[np.searchsorted(self._pieces.first, numbers, "right") - 1]
+    def read_into(self, numbers: np.ndarray, episodes: np.ndarray, taken: Arrays, out: Arrays) -> None:
+        """Serves the steps that these windows take, reading from the files what is not here yet or has no room."""
+        shifts = self._shift[self._pieces.first.searchsorted(numbers, "right") - 1, None]
         direct, missing, copies = [], {}, []
-        for each in wanted:
-            column = self._columns.get(each.field.name)
+        for name, at in taken.items():
+            column, rows = self._columns.get(name), shifts + at
+            if column and column.holds(rows):
+                column.values.take(rows, axis=0, out=out[name], mode="clip")  # The default mode copies twice.
+                continue
+            each, rows = self._table.wanted(name, episodes, at, out[name]), rows.ravel()
             if column is None:
                 direct.append(each)
                 continue
-            rows = shifts.repeat(len(each.steps) // len(numbers)) + each.steps
             held = rows < column.capacity
             if not held.all():
                 direct.append(each.narrowed(~held))
                 each, rows = each.narrowed(held), rows[held]
             if len(absent := rows[~column.filled[rows]]):
-                missing[each.field.name] = self._with_neighbours(absent, min(each.field.block_steps, _NEIGHBOURS))
+                missing[name] = self._with_neighbours(absent, min(each.field.block_steps, _NEIGHBOURS))
             copies.append((column.values, rows, each))
         self._load(missing, direct)
         for values, rows, each in copies:
             if len(rows) == len(each.out):
-                np.take(values, rows, axis=0, out=each.out, mode="clip")  # The default mode copies twice.
+                values.take(rows, axis=0, out=each.out, mode="clip")
             else:
                 each.out[each.rows] = values[rows]
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from robo_datasets.store.dataset import Dataset
 
 Arrays = dict[str, np.ndarray]
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
-Read = Callable[[np.ndarray, Sequence[steps.Wanted]], None]  # Given window numbers, and their steps field by field.
+Read = Callable[[np.ndarray, np.ndarray, Arrays, Arrays], None]  # Given window numbers, episodes, steps and `out`.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class Table:
 
     def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns each window's episode and anchor."""
-        slots = np.searchsorted(self.bounds, numbers, "right") - 1
+        slots = self.bounds.searchsorted(numbers, "right") - 1
         return self.episodes[slots], self.layout.first + (numbers - self.bounds[slots]) * self.layout.stride
 
     def empty(self, count: int, allocate: Allocate = np.empty) -> Arrays:
@@ -53,26 +53,29 @@ class Table:
         arrays = {}
         for name, offsets in self.layout.offsets.items():
             arrays[name] = allocate((count, len(offsets), *self.step_shape(name)), self.dtype(name))
-            arrays[name + PAD_SUFFIX] = np.empty((count, len(offsets)), bool)
+            arrays[name + PAD_SUFFIX] = np.zeros((count, len(offsets)), bool)
         return arrays | {key: np.empty(count, np.int64) for key in INDEX_KEYS}
 
     def read_into(self, numbers: np.ndarray, out: Arrays, through: Read | None = None) -> None:
-        """Fills `out` with these windows, from the files or `through` a cache."""
+        """Fills `out`, made by `empty`, with these windows, from the files or `through` a cache."""
         episodes, anchors = self.locate(numbers)
         out["episode_index"][:], out["step_index"][:] = self.dataset.episode_indices[episodes], anchors
-        last = self.dataset.lengths[episodes, None] - 1
-        wanted = []
+        taken = {}
         for name, offsets in self.layout.offsets.items():
-            asked = anchors[:, None] + offsets  # [windows, offsets]
-            held = np.minimum(np.maximum(asked, 0), last)
-            np.not_equal(asked, held, out=out[name + PAD_SUFFIX])
-            flat = out[name].reshape(held.size, *self.step_shape(name))
-            field = self.dataset.fields[name]
-            wanted.append(steps.Wanted(field, episodes.repeat(len(offsets)), held.ravel(), flat, np.arange(held.size)))
+            taken[name] = asked = anchors[:, None] + offsets
+            if self.layout.pads[name]:
+                taken[name] = np.minimum(np.maximum(asked, 0), self.dataset.lengths[episodes, None] - 1)
+                np.not_equal(asked, taken[name], out=out[name + PAD_SUFFIX])
         if through:
-            through(numbers, wanted)
+            through(numbers, episodes, taken, out)
         else:
-            steps.read_into(self.dataset, wanted)
+            steps.read_into(self.dataset, [self.wanted(name, episodes, taken[name], out[name]) for name in taken])
         for name in self.layout.offsets:
             if self.layout.pads[name] == "zero":
                 out[name][out[name + PAD_SUFFIX]] = "" if out[name].dtype.hasobject else 0
+
+    def wanted(self, name: str, episodes: np.ndarray, taken: np.ndarray, out: np.ndarray) -> steps.Wanted:
+        """Lists one by one the steps, [windows, offsets], that windows of these episodes take of a field."""
+        flat = out.reshape(taken.size, *out.shape[2:])
+        each = episodes.repeat(taken.shape[1])
+        return steps.Wanted(self.dataset.fields[name], each, taken.ravel(), flat, np.arange(taken.size))

@@ -1,7 +1,7 @@
 """Hands NumPy batches to `tf.data` without copying them."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import tensorflow as tf
@@ -54,8 +54,24 @@ def as_dataset(
     return (
         tf.data.Dataset.from_generator(start, output_signature=tf.TensorSpec((), tf.int64))
         .flat_map(
-            unconverted(lambda number: tf.data.Dataset.from_tensors(number).repeat(count).map(unconverted(next_batch)))
+            unconverted(lambda number: _map_inline(tf.data.Dataset.from_tensors(number).repeat(count), next_batch))
         )
         .apply(tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY if count is None else count))
         .with_options(options)
     )
+
+
+def _map_inline(numbers: tf.data.Dataset, function: Callable[[tf.Tensor], dict[str, tf.Tensor]]) -> tf.data.Dataset:
+    """As `numbers.map`, on the thread that asks. `map` would wake TensorFlow's pool, which then spins on our cores."""
+    traced = tf.function(function, autograph=False).get_concrete_function(numbers.element_spec)
+    spec = tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs)
+    mapped = tf.raw_ops.MapDataset(
+        input_dataset=tf.data.experimental.to_variant(numbers),
+        other_arguments=[],
+        f=traced,
+        output_types=[each.dtype for each in tf.nest.flatten(spec)],
+        output_shapes=[each.shape for each in tf.nest.flatten(spec)],
+        use_inter_op_parallelism=False,
+        preserve_cardinality=True,
+    )
+    return tf.data.experimental.from_variant(mapped, spec)

@@ -1,7 +1,8 @@
 """Random access to a built dataset's steps, through its index."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,16 @@ from upath import UPath
 from robo_datasets import files
 from robo_datasets.errors import Error, SetupError, unknown
 from robo_datasets.selection import EpisodeChoice, EpisodeRanges
-from robo_datasets.store import blocks, frames, index, locate, manifest, ranges, records
+from robo_datasets.store import blocks, frames, index, locate, manifest, ranges
 from robo_datasets.store.fields import Field
+from robo_datasets.store.packed import Packed
 from robo_datasets.store.wire import Malformed
 
 Request = tuple[int, str, int, int]  # An episode's position, a field, and a start and stop step inside the episode.
-Run = tuple[bytes, int, int]  # Consecutive blocks of one record, and the slice of their steps that was asked for.
+Run = tuple[bytes, Sequence[int], int, int]  # Consecutive blocks of a record, their sizes, and the steps asked for.
 
-_HELD_INDEX_BYTES = 8 << 20  # A bucket's index this small is fetched whole, which halves the requests of every read.
+# An index this small is kept whole, which halves the requests of every read.
+_HELD_LOCAL_BYTES, _HELD_BUCKET_BYTES = 1 << 20, 8 << 20
 
 
 def read_manifest(folder: UPath) -> manifest.Manifest:
@@ -34,8 +37,8 @@ def read_manifest(folder: UPath) -> manifest.Manifest:
     return found
 
 
-def encoded_frames(runs: Iterable[Run]) -> list[bytes]:
-    return [frame for data, _, _ in runs for frame in blocks.byte_strings(data)]
+def encoded_frames(runs: Sequence[Run]) -> Packed:
+    return Packed.of_blocks(b"".join([run[0] for run in runs]), [size for run in runs for size in run[1]])
 
 
 def decode_runs(field: Field, runs: Sequence[Run]) -> np.ndarray:
@@ -45,7 +48,7 @@ def decode_runs(field: Field, runs: Sequence[Run]) -> np.ndarray:
         decoded = np.empty((len(encoded), *field.shape), field.dtype)
         frames.decode_into(field, encoded, decoded, np.arange(len(encoded)))
         return decoded
-    parts = [blocks.decode(field, data)[start:stop] for data, start, stop in runs] or [blocks.decode(field, b"")]
+    parts = [blocks.decode(field, data)[start:stop] for data, _, start, stop in runs] or [blocks.decode(field, b"")]
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
@@ -63,7 +66,8 @@ class Dataset:
         self._shards = self.manifest.shards
         self._check_sizes()
         self._held_index: dict[str, bytes] = {}
-        if not files.is_local(self.folder) and sum(shard.index_bytes for shard in self._shards) <= _HELD_INDEX_BYTES:
+        most = _HELD_LOCAL_BYTES if files.is_local(self.folder) else _HELD_BUCKET_BYTES
+        if sum(shard.index_bytes for shard in self._shards) <= most:
             whole = [(shard.index_file, 0, shard.index_bytes) for shard in self._shards]
             self._held_index = {name: data for (name, _, _), data in zip(whole, self._read_index(whole), strict=True)}
         tables = self._read_tables()
@@ -131,7 +135,7 @@ class Dataset:
     def read_encoded(self, episode: int, field: str, start: int = 0, stop: int | None = None) -> list[bytes]:
         """Returns a camera's frames as the PNG or JPEG files that are stored."""
         request = (episode, field, start, int(self.lengths[episode]) if stop is None else stop)
-        return encoded_frames(self.fetch([request])[0])
+        return [frame for run in self.fetch([request])[0] for frame in blocks.byte_strings(run[0])]
 
     def read_many(self, requests: Sequence[Request]) -> list[np.ndarray]:
         """As `read`, with the file access of all the requests done together."""
@@ -148,56 +152,50 @@ class Dataset:
 
     def fetch(self, requests: Sequence[Request]) -> list[list[Run]]:
         """Returns, for each request, a run of checked blocks from each record that it touches."""
-        runs, row_ranges = [], []
+        runs, row_ranges, row_bytes = [], [], index.BLOCK_ROW.itemsize
         for number, (episode, name, start, stop) in enumerate(requests):
-            if not 0 <= start <= stop <= self.lengths[episode]:
+            if not 0 <= start <= stop <= self.lengths.item(episode):
                 raise IndexError(f"Steps {start}:{stop} are outside an episode of {self.lengths[episode]} steps.")
-            size = self.field(name).block_steps
-            for record in range(self._first_record[episode], self._stop_record[episode]):
-                offset, record_size, crc, steps, first_step, _ = self._records[record].item()
+            size, before = self._layouts[self.field(name).name]
+            for record in range(self._first_record.item(episode), self._stop_record.item(episode)):
+                offset, record_size, crc, steps, first_step, _ = self._records.item(record)
                 low, high = max(start - first_step, 0), min(stop - first_step, steps)
                 if low < high:
                     first, last = low // size, -(-high // size)
-                    at = int(self._rows_at[record]) + self._rows_before(name, steps) * index.BLOCK_ROW.itemsize
-                    shard = self._shards[self._shard_of[record]]
-                    row_ranges.append(
-                        (shard.index_file, at + first * index.BLOCK_ROW.itemsize, at + last * index.BLOCK_ROW.itemsize)
-                    )
+                    at = self._rows_at.item(record)
+                    for other_size, count in before:
+                        at += count * -(-steps // other_size) * row_bytes
+                    shard = self._shards[self._shard_of.item(record)]
+                    row_ranges.append((shard.index_file, at + first * row_bytes, at + last * row_bytes))
                     runs.append((number, shard, offset, record_size, crc, low - first * size, high - first * size))
 
         tables, data_ranges = [], []
         for run, (_, start, stop), data in zip(runs, row_ranges, self._read_index(row_ranges), strict=True):
             number, shard, offset, record_size = run[:4]
-            rows = np.frombuffer(data, index.BLOCK_ROW).tolist() if len(data) == stop - start else []
-            if not rows or not rows[0][0] <= rows[-1][0] + rows[-1][1] <= record_size:
+            if len(data) != stop - start:
                 raise self._mismatch(shard, requests[number])
-            tables.append(rows)
-            data_ranges.append((shard.file, offset + rows[0][0], offset + rows[-1][0] + rows[-1][1]))
+            starts, sizes, crcs = index.parse_blocks(data)
+            if not starts[0] + sum(sizes) == starts[-1] + sizes[-1] <= record_size:
+                raise self._mismatch(shard, requests[number])
+            tables.append((sizes, crcs))
+            data_ranges.append((shard.file, offset + starts[0], offset + starts[-1] + sizes[-1]))
 
         results: list[list[Run]] = [[] for _ in requests]
-        for run, rows, data in zip(runs, tables, self._read(self.shard_folder, data_ranges), strict=True):
-            number, shard, _, _, crc, low, high = run
-            position = 0
-            for _, size, expected in rows:
-                if records.crc(data[position : position + size]) ^ crc != expected:
-                    raise self._mismatch(shard, requests[number])
-                position += size
-            if position != len(data):
+        read = self._read(self.shard_folder, data_ranges)
+        for (number, shard, _, _, crc, low, high), (sizes, crcs), data in zip(runs, tables, read, strict=True):
+            if len(data) != sum(sizes) or index.block_checksums(map(io.BytesIO(data).read, sizes), crc) != list(crcs):
                 raise self._mismatch(shard, requests[number])
-            results[number].append((data, low, high))
+            results[number].append((data, sizes, low, high))
         return results
 
-    def _rows_before(self, name: str, steps: int) -> int:
-        return sum(count * -(-steps // size) for size, count in self._block_sizes_before[name])
-
     @functools.cached_property
-    def _block_sizes_before(self) -> dict[str, list[tuple[int, int]]]:
-        """For each field, how many earlier fields there are of each block size."""
-        before, counts = {}, dict[int, int]()
+    def _layouts(self) -> dict[str, tuple[int, list[tuple[int, int]]]]:
+        """Each field's steps in a block, and how many earlier fields there are of each block size."""
+        layouts, counts = {}, dict[int, int]()
         for field in self.manifest.fields:
-            before[field.name] = list(counts.items())
+            layouts[field.name] = field.block_steps, list(counts.items())
             counts[field.block_steps] = counts.get(field.block_steps, 0) + 1
-        return before
+        return layouts
 
     @functools.cached_property
     def _shard_metadata(self) -> "functools._lru_cache_wrapper[list[dict[str, Any]]]":

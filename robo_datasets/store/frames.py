@@ -1,14 +1,13 @@
 """Decodes a camera's frames by the quickest path that each one allows."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from robo_datasets.store import images, jpeg, png_batch
 from robo_datasets.store.fields import Field
+from robo_datasets.store.packed import Packed
 
 
-def decode_into(field: Field, frames: Sequence[bytes], out: np.ndarray, rows: np.ndarray) -> None:
+def decode_into(field: Field, frames: Packed, out: np.ndarray, rows: np.ndarray) -> None:
     """Decodes the frames into `out[rows]`, resizing them if `out` has another height or width than the field.
 
     Other threads may be reading those rows, and must see no value there but the final one.

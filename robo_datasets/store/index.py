@@ -6,9 +6,11 @@ loader checks every byte that it uses without reading the rest.
 
 import hashlib
 import json
+import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import google_crc32c
 import numpy as np
 
 from robo_datasets.store import blocks, records, wire
@@ -130,6 +132,17 @@ def read_scalars(
             raise Malformed(f"{prefix + field.name!r} does not hold exactly one value")
         scalars[field.name] = blocks.decode(field, record[span.start : span.stop]).tolist()[0]
     return scalars
+
+
+def block_checksums(pieces: Iterable[bytes], record_crc: int) -> list[int]:
+    """Returns what the rows of these blocks hold as `crc`."""
+    return [crc ^ record_crc for crc in map(google_crc32c.value, pieces)]
+
+
+def parse_blocks(data: bytes) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+    """Returns the columns of some block rows: `start`, `size` and `crc`."""
+    values = struct.unpack(f"<{len(data) // 4}I", data)
+    return values[0::3], values[1::3], values[2::3]
 
 
 def table_bytes(shard: Shard) -> int:

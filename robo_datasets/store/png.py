@@ -3,15 +3,19 @@
 The result is ordinary PNG. libpng spends up to three times as long on the same frame.
 """
 
+import functools
 import struct
 import zlib
 
 import imagecodecs
 import numpy as np
 
+from robo_datasets.store.packed import Packed
+
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
 _UP = 2
+_OPENING = np.dtype([("head", "V33"), ("size", ">u4"), ("kind", "S4")])
 
 
 def _chunk(kind: bytes, content: bytes) -> bytes:
@@ -21,19 +25,28 @@ def _chunk(kind: bytes, content: bytes) -> bytes:
 _END = _chunk(b"IEND", b"")
 
 
+@functools.lru_cache
 def head(height: int, width: int, channels: int) -> bytes:
     """Returns all that precedes the pixel data's chunk."""
     return SIGNATURE + _chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, COLOUR_TYPES[channels], 0, 0, 0))
 
 
-def only_stream(data: bytes, expected_head: bytes) -> bytes | None:
-    """Returns the zlib stream of a PNG that is this head, one chunk of pixel data and the end; else None.
+def only_streams(files: Packed, height: int, width: int, channels: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Finds the PNGs that are just a head of this size, one chunk of pixel data and the end.
 
-    The chunk's CRC is not checked: the stream carries a checksum of the pixels themselves.
+    Returns their numbers, and the start and size of their zlib streams. The chunk's CRC is not checked: the stream
+    carries a checksum of the pixels themselves.
     """
-    stream = data[len(expected_head) + 8 : -4 - len(_END)]
-    is_plain = data.startswith(expected_head + len(stream).to_bytes(4) + b"IDAT") and data.endswith(_END)
-    return stream if is_plain else None
+    starts, sizes = files.starts + _OPENING.itemsize, files.stops - files.starts - (_OPENING.itemsize + 4 + len(_END))
+    opening = files.peek(files.starts, np.dtype((np.void, _OPENING.itemsize))).view(_OPENING)
+    closing = files.peek(files.stops - len(_END), np.dtype((np.void, len(_END))))
+    [numbers] = np.nonzero(
+        (opening["head"] == np.void(head(height, width, channels)))
+        & (opening["size"] == sizes)
+        & (opening["kind"] == b"IDAT")
+        & (closing == np.void(_END))
+    )
+    return numbers, starts[numbers], sizes[numbers]
 
 
 def encode(frame: np.ndarray, *, filtered: bool) -> bytes:

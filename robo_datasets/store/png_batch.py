@@ -8,39 +8,43 @@ that points at the streams, libtiff inflates them all while the GIL is released 
 import struct
 import threading
 import zlib
-from collections.abc import Sequence
 
 import imagecodecs
 import numpy as np
 
 from robo_datasets.store import png
+from robo_datasets.store.packed import Packed
+from robo_datasets.store.wire import Buffer
 
-_CALL_BYTES = 2 << 20  # Pixels inflated in one call.
+_CALL_BYTES = 5 << 20  # Pixels inflated in one call.
 _UNWRITTEN = 0xA7  # Any value that few pictures end with.
+_LONG = 4  # A TIFF tag's type.
+_HEADER, _DIRECTORY = struct.Struct("<2sHI"), struct.Struct(f"<H{'HHII' * 8}I")
 _threads = threading.local()
 
 
-def decode_into(frames: Sequence[bytes], out: np.ndarray, rows: np.ndarray) -> list[int]:
+def decode_into(frames: Packed, out: np.ndarray, rows: np.ndarray) -> list[int]:
     """Decodes into `out[rows]` the frames laid out as `png.encode` does it unfiltered. Returns the others' numbers."""
     height, width, channels = out.shape[1:]
     if out.dtype != np.uint8 or channels not in png.COLOUR_TYPES:
         return list(range(len(frames)))
-    head = png.head(height, width, channels)
-    streams = [png.only_stream(frame, head) for frame in frames]
-    usable = np.flatnonzero([stream is not None for stream in streams])
+    numbers, starts, sizes = png.only_streams(frames, height, width, channels)
     done = np.zeros(len(frames), bool)
     scratch = _scratch(height, 1 + width * channels)
-    count = len(scratch)
-    for start in range(0, len(usable), count):
-        chosen = usable[start : start + count]
+    line = np.dtype((np.void, width * channels))  # NumPy copies a frame of these in one loop.
+    lines = out.reshape(len(out), height, width * channels, copy=False).view(line)
+    for first in range(0, len(numbers), len(scratch)):
+        call = slice(first, first + len(scratch))
+        chosen = numbers[call]
         inflated = scratch[: len(chosen)]
-        if not _inflate([streams[number] or b"" for number in chosen.tolist()], inflated):
+        if not _inflate(frames.data, starts[call], sizes[call], inflated):
             break
         # libtiff gives up on a stream that is too long without a word, and may leave the strip's end unwritten.
-        good = ~inflated[:, :, 0].any(axis=1) & (inflated[:, -1, -1] != _UNWRITTEN)
-        if not good.all():
+        filters, ends = inflated[:, :, 0].tobytes(), inflated[:, -1, -1].tobytes()
+        if filters != bytes(len(filters)) or _UNWRITTEN in ends:
+            good = ~inflated[:, :, 0].any(axis=1) & (inflated[:, -1, -1] != _UNWRITTEN)
             chosen, inflated = chosen[good], inflated[good]
-        out[rows[chosen]] = inflated[:, :, 1:].reshape(-1, height, width, channels)
+        lines[rows[chosen]] = inflated[:, :, 1:].view(line)
         done[chosen] = True
     return np.flatnonzero(~done).tolist()
 
@@ -54,29 +58,32 @@ def _scratch(height: int, row_bytes: int) -> np.ndarray:
     return np.ndarray((_CALL_BYTES // (height * row_bytes), height, row_bytes), np.uint8, _threads.scratch)
 
 
-def _inflate(streams: Sequence[bytes], out: np.ndarray) -> bool:
+def _inflate(data: bytes, starts: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> bool:
     """Fills [streams, height, row bytes], unless a stream is broken or the first one starts with a row filter."""
     count, height, row_bytes = out.shape
-    sizes = np.array([len(stream) for stream in streams], "<u4")
-    starts = (8 + 8 * count + np.cumsum(sizes) - sizes).astype("<u4")
+    first, stop = starts.item(0), starts.item(-1) + sizes.item(-1)
+    lists = _HEADER.size + 8 * count  # The file: a header, the strips' starts, their sizes, the strips, the directory.
     tags = [
-        (256, 1, row_bytes),  # Width.
-        (257, 1, height * count),
-        (258, 1, 8),  # Bits a sample.
-        (259, 1, 8),  # Deflate.
-        (262, 1, 1),  # Grey.
-        (273, count, 8 if count > 1 else starts[0]),  # A list lies elsewhere in the file, a single value in its tag.
-        (278, 1, height),  # Rows a strip.
-        (279, count, 8 + 4 * count if count > 1 else sizes[0]),
+        *(256, _LONG, 1, row_bytes),  # Width.
+        *(257, _LONG, 1, height * count),
+        *(258, _LONG, 1, 8),  # Bits a sample.
+        *(259, _LONG, 1, 8),  # Deflate.
+        *(262, _LONG, 1, 1),  # Grey.
+        *(273, _LONG, count, _HEADER.size if count > 1 else lists),  # A single value lies in its tag.
+        *(278, _LONG, 1, height),  # Rows a strip.
+        *(279, _LONG, count, _HEADER.size + 4 * count if count > 1 else stop - first),
     ]
-    header = struct.pack("<2sHI", b"II", 42, starts[-1] + sizes[-1])
-    directory = [struct.pack("<H", len(tags)), *(struct.pack("<HHII", tag, 4, *rest) for tag, *rest in tags), bytes(4)]
+    parts: list[Buffer] = [
+        _HEADER.pack(b"II", 42, lists + stop - first),
+        np.array([starts + (lists - first), sizes], "<u4").tobytes(),
+        memoryview(data)[first:stop],
+        _DIRECTORY.pack(len(tags) // 4, *tags, 0),
+    ]
     out[:, -1, -1] = _UNWRITTEN
     try:
-        if zlib.decompressobj().decompress(streams[0][:1024], 1) != b"\0":
+        if zlib.decompressobj().decompress(data[first : first + min(sizes.item(0), 1024)], 1) != b"\0":
             return False
-        file = b"".join([header, starts.tobytes(), sizes.tobytes(), *streams, *directory])
-        imagecodecs.tiff_decode(file, out=out.reshape(-1, row_bytes))
+        imagecodecs.tiff_decode(b"".join(parts), out=out.reshape(-1, row_bytes))
     except (zlib.error, RuntimeError):
         return False
     return True

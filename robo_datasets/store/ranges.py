@@ -1,5 +1,6 @@
 """Reads byte ranges of many files: by `pread` on a disk, by merged and concurrent requests in a bucket."""
 
+import collections
 import os
 from collections.abc import Sequence
 
@@ -21,17 +22,15 @@ def read(folder: UPath, ranges: Sequence[Range]) -> list[bytes]:
 
 def _read_local(folder: str, ranges: Sequence[Range]) -> list[bytes]:
     # Files stay open for one call only: thousands of shards would pass the limit on descriptors.
-    results = []
-    current, descriptor = None, -1
-    try:
-        for name, start, stop in ranges:
-            if name != current:
-                previous, descriptor, current = descriptor, os.open(f"{folder}/{name}", os.O_RDONLY), name
-                if previous >= 0:
-                    os.close(previous)
-            results.append(os.pread(descriptor, stop - start, start))
-    finally:
-        if descriptor >= 0:
+    results, by_file = [b""] * len(ranges), collections.defaultdict(list)
+    for number, (name, start, stop) in enumerate(ranges):
+        by_file[name].append((number, start, stop))
+    for name, wanted in by_file.items():
+        descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)
+        try:
+            for number, start, stop in wanted:
+                results[number] = os.pread(descriptor, stop - start, start)
+        finally:
             os.close(descriptor)
     return results
 

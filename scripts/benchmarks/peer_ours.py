@@ -14,8 +14,9 @@ from benchmarks.build import codecs_alone
 from benchmarks.harness import Figures
 from benchmarks.peer_jobs import BATCH_SIZE, CORES, JOBS, time_batches
 from robo_datasets.store import frames, images
-from robo_datasets.store.dataset import Dataset
+from robo_datasets.store.dataset import Dataset, encoded_frames
 from robo_datasets.store.fields import Field
+from robo_datasets.store.packed import Packed
 
 
 def build(job_name: str, source: str, folder: str) -> Figures:
@@ -43,10 +44,11 @@ def codecs(job_name: str, source: str, folder: str) -> Figures:
     """Times only the codecs, on all the cores: the source's decoder, our encoder and our decoder."""
     job, dataset = JOBS[job_name], Dataset(folder)
     camera = _camera(dataset)
-    episodes = [dataset.read_encoded(episode, camera.name) for episode in range(len(dataset))]
+    whole = [(episode, camera.name, 0, steps) for episode, steps in enumerate(dataset.lengths.tolist())]
+    episodes = [encoded_frames(runs) for runs in dataset.fetch(whole)]
     pixels = [np.ones((len(files), *camera.shape), np.uint8) for files in episodes]
 
-    def decode(files: list[bytes], out: np.ndarray) -> None:
+    def decode(files: Packed, out: np.ndarray) -> None:
         frames.decode_into(camera, files, out, np.arange(len(files)))
 
     decode_s = min(_on_all_cores(decode, episodes, pixels) for _ in range(3))
