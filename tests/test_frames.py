@@ -1,10 +1,10 @@
-"""The fast decoders give what the plain one gives, and leave to it whatever is unusual."""
+"""The fast codecs give what the plain ones give, and leave to them whatever is unusual."""
 
 import imagecodecs
 import numpy as np
 import pytest
 
-from robo_datasets.store import blocks, frames, images, png, png_batch
+from robo_datasets.store import blocks, frames, images, png, png_batch, png_stream
 from robo_datasets.store.fields import Field
 from robo_datasets.store.packed import Packed
 from robo_datasets.store.wire import Malformed
@@ -47,6 +47,20 @@ def test_our_own_pngs_all_take_the_fast_path(count, shape):
     files = packed(png.encode(frame, filtered=False) for frame in source)
     assert png_batch.decode_into(files, out, np.arange(count)) == []
     np.testing.assert_array_equal(out, source)
+
+
+@pytest.mark.parametrize(
+    ("count", "shape"), [(0, (2, 2, 3)), (1, (1, 1, 1)), (3, (4, 3, 4)), (320, (96, 96, 3)), (2, (1400, 1300, 3))]
+)
+def test_pngs_written_in_runs_are_the_same_bytes_though_the_source_reuses_its_frame(count, shape):
+    source, reused = pictures(count, shape), np.empty(shape, np.uint8, order="F")
+
+    def overwriting():
+        for frame in source:
+            reused[...] = frame
+            yield reused
+
+    assert list(png_stream.encode(overwriting(), shape)) == [png.encode(frame, filtered=False) for frame in source]
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -11,7 +11,7 @@ from robo_datasets.building.notes import Remarks
 from robo_datasets.building.options import BuildOptions
 from robo_datasets.errors import Error
 from robo_datasets.sources.episode import Column
-from robo_datasets.store import images, png
+from robo_datasets.store import images, png, png_stream
 from robo_datasets.store.fields import Encoding, Field
 from robo_datasets.store.wire import Malformed
 
@@ -72,18 +72,22 @@ class Camera:
             self._remarks.add("warning", self._name, "black throughout; its pixels are kept")
 
     def encoded(self) -> Iterator[bytes]:
-        filtered, reported = None, set()
-        for frame, copy in self.frames():
-            if (copy is None) not in reported:
-                reported.add(copy is None)
-                self._report_encoding(copied=copy is not None)
-            if copy:
-                yield copy
-            elif self.field.encoding == "jpeg":
-                yield images.encode_jpeg(frame)
+        for copied, run in itertools.groupby(self.frames(), key=lambda pair: pair[1] is not None):
+            self._report_encoding(copied=copied)
+            if copied:
+                yield from (copy for _, copy in run if copy)
             else:
-                filtered = frame.dtype == np.uint8 and png.wants_filter(frame) if filtered is None else filtered
-                yield images.encode_png(frame, filtered=filtered)
+                yield from self._encode(frame for frame, _ in run)
+
+    def _encode(self, frames: Iterator[np.ndarray]) -> Iterator[bytes]:
+        if self.field.encoding == "jpeg":
+            return map(images.encode_jpeg, frames)
+        if self._first.dtype != np.uint8:
+            return map(images.encode_png, frames)
+        frames, first = peek(frames)
+        if png.wants_filter(first):
+            return (png.encode(frame, filtered=True) for frame in frames)
+        return png_stream.encode(frames, first.shape)
 
     def count(self) -> int:
         """Counts all the frames by reading the rest, for an error message."""

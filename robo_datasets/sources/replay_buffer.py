@@ -144,7 +144,7 @@ def _as_bytes(frames: np.ndarray) -> Iterator[np.ndarray]:
         run = frames[start : start + count]
         with np.errstate(invalid="ignore"):
             pixels = run.astype(np.uint8)
-        yield from pixels if (pixels == run).all() else run
+        yield from pixels if (pixels.astype(run.dtype) == run).all() else run  # Mixed types compare slowly.
 
 
 def _read_bounds(tree: Tree, entries: dict[str, str]) -> np.ndarray:

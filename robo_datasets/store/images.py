@@ -73,9 +73,9 @@ def decode_into(data: bytes, out: np.ndarray) -> None:
     out[...] = frame
 
 
-def encode_png(frame: np.ndarray, *, filtered: bool = False) -> bytes:
+def encode_png(frame: np.ndarray) -> bytes:
     if frame.dtype == np.uint8:
-        return png.encode(frame, filtered=filtered)
+        return png.encode(frame, filtered=False)
     frame = _packed(frame)
     return bytes(imagecodecs.png_encode(frame.view(np.uint8) if frame.dtype == np.float32 else frame, level=3))
 

@@ -14,6 +14,7 @@ from robo_datasets.store.packed import Packed
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
+LEVEL = 2  # zlib-ng takes half the time at 1, but writes 40% more.
 _UP = 2
 _OPENING = np.dtype([("head", "V33"), ("size", ">u4"), ("kind", "S4")])
 
@@ -53,16 +54,18 @@ def encode(frame: np.ndarray, *, filtered: bool) -> bytes:
     """Encodes uint8 [H, W, 1|3|4]. Camera frames shrink when `filtered`; rendered ones grow."""
     height, width, channels = frame.shape
     pixels = frame.reshape(height, -1)
-    if filtered:
-        rows = np.empty((height, 1 + width * channels), np.uint8)
-        rows[:, 0], rows[0, 1:] = _UP, pixels[0]
-        np.subtract(pixels[1:], pixels[:-1], out=rows[1:, 1:])
-        data = imagecodecs.deflate_encode(rows.data, level=2)
-    else:
-        # NumPy would hand over the GIL for this copy, which costs more than copying a small frame.
-        lines = np.frombuffer(pixels.tobytes(), f"V{width * channels}").tolist()
-        data = imagecodecs.zlibng_encode(b"\0".join([b"", *lines]), level=2)
-    return b"".join([head(height, width, channels), _chunk(b"IDAT", bytes(data)), _END])
+    rows = np.empty((height, 1 + width * channels), np.uint8)
+    if not filtered:
+        rows[:, 0], rows[:, 1:] = 0, pixels
+        return wrap(bytes(imagecodecs.zlibng_encode(rows.data, level=LEVEL)), frame.shape)
+    rows[:, 0], rows[0, 1:] = _UP, pixels[0]
+    np.subtract(pixels[1:], pixels[:-1], out=rows[1:, 1:])
+    return wrap(bytes(imagecodecs.deflate_encode(rows.data, level=LEVEL)), frame.shape)
+
+
+def wrap(stream: bytes, shape: tuple[int, ...]) -> bytes:
+    """Returns the file that holds a frame's zlib stream."""
+    return head(*shape) + _chunk(b"IDAT", stream) + _END
 
 
 def wants_filter(frame: np.ndarray) -> bool:

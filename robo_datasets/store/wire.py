@@ -4,6 +4,7 @@ A message takes four times its size in memory, and its parser does not say where
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -32,6 +33,7 @@ class Span:
     stop: int
 
 
+@functools.lru_cache(4096)  # Small frames repeat their sizes.
 def header(number: int, size: int) -> bytes:
     """Returns the tag and length that precede `size` bytes in field `number`."""
     encoded = bytearray([number << 3 | 2])

@@ -37,7 +37,7 @@ def ours(source: str, data_dir: str, copies: int = 1, **options: Any) -> Figures
 def codecs_alone(source: str) -> Figures:
     """Decodes every image chunk once and encodes every frame, on all cores, and keeps nothing."""
     from robo_datasets.sources import zarr_blosc
-    from robo_datasets.store import png
+    from robo_datasets.store import png_stream
 
     folder, kept = Path(source, "data/img"), threading.local()
     metadata = json.loads((folder / ".zarray").read_text())
@@ -45,8 +45,8 @@ def codecs_alone(source: str) -> Figures:
 
     def convert(first: int) -> None:
         frames = zarr_blosc.decode(metadata, (folder / f"{first // rows}.0.0.0").read_bytes(), vars(kept))
-        for frame in frames[: metadata["shape"][0] - first]:
-            png.encode(frame.astype("uint8"), filtered=False)
+        pixels = frames[: metadata["shape"][0] - first].astype("uint8")
+        list(png_stream.encode(iter(pixels), pixels.shape[1:]))
 
     start = time.perf_counter()
     with ThreadPoolExecutor(os.cpu_count()) as pool:

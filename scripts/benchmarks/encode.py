@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import math
 import time
 from collections.abc import Callable
@@ -57,7 +58,7 @@ def build_copies(data_dir: Path, episodes: list[dict[str, np.ndarray]], copies: 
         def read_episode(self, episode: rd.EpisodeRef) -> dict[str, np.ndarray]:
             return episodes[int(episode.id) % len(episodes)]
 
-    with contextlib.redirect_stdout(None):
+    with contextlib.redirect_stdout(io.StringIO()):
         return Path(rd.build(Copies, data_dir=data_dir).data_dir)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib
+import io
 import json
 import os
 import subprocess
@@ -29,7 +30,7 @@ class Bench:
         """Returns the folder of a recording built with default options, building it on first use."""
         import robo_datasets as rd
 
-        with contextlib.redirect_stdout(None):
+        with contextlib.redirect_stdout(io.StringIO()):
             return Path(rd.build(self.recordings / recording, name=name, data_dir=self.scratch / "built").data_dir)
 
     def fresh_folder(self) -> Path:

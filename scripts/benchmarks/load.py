@@ -5,6 +5,7 @@
 """
 
 import contextlib
+import io
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -138,7 +139,7 @@ def build_short_episodes(data_dir: str, count: int) -> Figures:
 
 
 def _built(bench: Bench, dataset: str | Path, **options: Any) -> Path:
-    with contextlib.redirect_stdout(None):
+    with contextlib.redirect_stdout(io.StringIO()):
         return Path(rd.build(dataset, data_dir=bench.fresh_folder(), **options).data_dir)
 
 

@@ -1,0 +1,28 @@
+"""A fast path for writing many small PNGs: the same bytes as `png.encode`, made a run of frames at a time.
+
+A small frame deflates in about the time that one thread takes to wake another. So threads that go frame by frame
+spend much of theirs trading the interpreter's lock, and here each stage is done for the whole run at once.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import imagecodecs
+import numpy as np
+
+from robo_datasets.store import png
+
+_RUN_BYTES = 4 << 20
+_RUN_FRAMES = 64  # A build can stop only between runs, and a source may be slow.
+
+
+def encode(frames: Iterator[np.ndarray], shape: tuple[int, ...]) -> Iterator[bytes]:
+    """Encodes uint8 frames of one shape, unfiltered. Each is copied as it comes, so the source may reuse its memory."""
+    line = np.dtype((np.void, math.prod(shape[1:])))
+    count = min(_RUN_FRAMES, max(1, _RUN_BYTES // math.prod(shape)))
+    # NumPy would hand over the lock for this copy, which costs more than copying a small frame.
+    rows = (b"\0".join([b"", *np.frombuffer(frame.tobytes(), line).tolist()]) for frame in frames)
+    while run := list(itertools.islice(rows, count)):
+        streams = [imagecodecs.zlibng_encode(each, level=png.LEVEL) for each in run]
+        yield from [png.wrap(bytes(stream), shape) for stream in streams]
