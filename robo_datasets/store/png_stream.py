@@ -20,9 +20,10 @@ _RUN_FRAMES = 64  # A build can stop only between runs, and a source may be slow
 def encode(frames: Iterator[np.ndarray], shape: tuple[int, ...]) -> Iterator[bytes]:
     """Encodes uint8 frames of one shape, unfiltered. Each is copied as it comes, so the source may reuse its memory."""
     line = np.dtype((np.void, math.prod(shape[1:])))
-    count = min(_RUN_FRAMES, max(1, _RUN_BYTES // math.prod(shape)))
+    count = 1  # Planning takes only the first frame.
     # NumPy would hand over the lock for this copy, which costs more than copying a small frame.
     rows = (b"\0".join([b"", *np.frombuffer(frame.tobytes(), line).tolist()]) for frame in frames)
     while run := list(itertools.islice(rows, count)):
         streams = [imagecodecs.zlibng_encode(each, level=png.LEVEL) for each in run]
         yield from [png.wrap(bytes(stream), shape) for stream in streams]
+        count = min(_RUN_FRAMES, max(1, _RUN_BYTES // math.prod(shape)))
