@@ -150,6 +150,23 @@ def test_frames_are_decoded_once_while_they_are_held(windows, monkeypatch, optio
     assert 100 <= len(decoded) <= most
 
 
+def test_frames_that_fit_are_decoded_before_a_batch_asks_for_them(windows, monkeypatch):
+    expected = list(rd.batches(windows, 1, epochs=1, workers=0, memory_budget=0))
+    decoded, whole, decode_into = set(), threading.Event(), frames.decode_into
+
+    def counting(field, encoded, out, rows):
+        decode_into(field, encoded, out, rows)
+        decoded.update(rows.tolist())
+        if len(decoded) == 103:
+            whole.set()
+
+    monkeypatch.setattr(frames, "decode_into", counting)
+    batches = iter(rd.batches(windows, 1, epochs=1, workers=2))
+    first = next(batches)
+    assert whole.wait(timeout=60)
+    assert_same_batches([first, *batches], expected)
+
+
 @pytest.mark.parametrize("shuffle", ["global", "block"])
 def test_memory_levels_off_within_the_budget(windows, shuffle):
     budget, batch_bytes = 50 * FRAME_BYTES, 3 * FRAME_BYTES

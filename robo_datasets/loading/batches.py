@@ -53,16 +53,16 @@ class _Source:
         self.share = Share(len(windows), options.rank, options.world_size)
         self.is_remote = not files.is_local(budget.table.dataset.shard_folder)
         self._shuffled = options.shuffle is not None
-        pooled = options.shuffle == "block" and budget.needed_bytes > budget.cache_bytes
-        self._plan = PoolPlan(budget, seed) if pooled else None
+        self._fits = budget.needed_bytes <= budget.cache_bytes
+        self._plan = PoolPlan(budget, seed) if options.shuffle == "block" and not self._fits else None
 
     def open(self, fillers: Executor | None) -> Stream:
         if self._plan:
             return BlockStream(self._plan, self.share, self._epochs, fillers)
         revisits = self._shuffled or self._epochs != 1
         cache = self.budget.cache if revisits else None
-        if cache and self.is_remote:
-            self.budget.fill(cache, fillers)  # A few large requests, in place of one for each window.
+        if cache and (self._fits or self.is_remote):
+            self.budget.fill(cache, fillers)  # A few large reads, in place of one for each window.
         return GlobalStream(self.share, self.seed if self._shuffled else None, cache)
 
     def part(self, draws: list[Draw], rows: range | list[int]) -> Part:
