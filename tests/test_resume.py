@@ -240,6 +240,18 @@ def test_a_build_that_is_ended_leaves_nothing_running_and_resumes(tmp_path, run,
     assert rd.verify(tmp_path / "data/fated").steps == 27
 
 
+def test_the_first_pool_of_a_process_leaves_ctrl_c_to_the_driver(run):
+    program = """
+import signal
+from robo_datasets.building.workers import process_pool
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with process_pool(1) as pool:
+    print(repr(pool.submit(signal.raise_signal, signal.SIGINT).exception()))
+print(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+"""
+    assert run("python", "-c", program).stdout.split() == ["None", "set()"]
+
+
 @pytest.mark.parametrize("change", ["what listing learned", "a helper", "nothing"])
 def test_work_is_reused_only_under_the_same_builder(tmp_path, change):
     def attempt(offset, helper):

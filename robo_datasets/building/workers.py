@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from importlib.machinery import PathFinder
+from multiprocessing import resource_tracker
 from types import ModuleType
 from typing import Any
 
@@ -92,6 +93,7 @@ def process_pool(count: int, **environment: str) -> Any:
 
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") if count > 1 else {}
     pool = loky.ProcessPoolExecutor(count, initializer=_follow, initargs=(os.getpid(),), env=one_thread | environment)
+    resource_tracker.ensure_running()  # Started with the first worker, it would undo the mask below.
     # The workers inherit this mask, which leaves Ctrl-C to the driver from their first instant.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
