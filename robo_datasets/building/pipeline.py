@@ -110,7 +110,9 @@ def _run_locally(
         threads = min(len(elements), 4 * count - 3)
         options = beam.options.pipeline_options.PipelineOptions([f"--direct_num_workers={threads}"])
         with beam.Pipeline(FnApiRunner(), options) as pipeline:
-            _ = pipeline | beam.Create(range(len(elements))) | beam.Map(_dispatch, signals.location)
+            # Grouping spreads the numbers over the threads, in half the time that `Create` takes to set that up.
+            numbers = pipeline | beam.Impulse() | beam.FlatMap(_keyed, len(elements)) | beam.GroupByKey()
+            _ = numbers | beam.Map(_dispatch, signals.location)
 
     _dispatchers[signals.location] = dispatch
     try:
@@ -122,9 +124,13 @@ def _run_locally(
     return failures[min(failures)] if failures else None
 
 
-def _dispatch(number: int, run: str) -> None:
+def _keyed(_: bytes, count: int) -> Iterable[tuple[int, None]]:
+    return dict.fromkeys(range(count)).items()
+
+
+def _dispatch(group: tuple[int, Any], run: str) -> None:
     if dispatch := _dispatchers.get(run):
-        dispatch(number)
+        dispatch(group[0])
 
 
 def _run_on_cluster(

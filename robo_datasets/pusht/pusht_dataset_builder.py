@@ -1,6 +1,7 @@
 """PushT: people push a T-shaped block onto a goal with a round agent."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -70,14 +71,16 @@ class Builder(rd.Builder):
         if image := columns.pop("observation/img", None):
             columns["observation/image"] = image
         if state := columns.get("observation/state"):
-            columns["observation/state"] = dataclasses.replace(state, names=_STATE_NAMES)
+            states = functools.cache(state.values)
+            columns["observation/state"] = dataclasses.replace(state, values=states, names=_STATE_NAMES)
             columns["observation/agent_pos"] = rd.Column(
-                lambda: state.values()[..., :2], names=_STATE_NAMES[:2], conversions=["taken from the state"]
+                lambda: states()[..., :2], names=_STATE_NAMES[:2], conversions=["taken from the state"]
             )
         if action := columns.get("action"):
-            columns["action"] = dataclasses.replace(action, names=("x", "y"))
+            actions = functools.cache(action.values)
+            columns["action"] = dataclasses.replace(action, values=actions, names=("x", "y"))
             columns["daction"] = rd.Column(
-                lambda: np.diff(values := action.values(), axis=0, append=values[-1:]),
+                lambda: np.diff(actions(), axis=0, append=actions()[-1:]),
                 names=("dx", "dy"),
                 conversions=["computed as the next action minus this one"],
             )

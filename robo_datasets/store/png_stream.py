@@ -22,7 +22,7 @@ def encode(frames: Iterator[np.ndarray], shape: tuple[int, ...]) -> Iterator[byt
     line = np.dtype((np.void, math.prod(shape[1:])))
     count = 1  # Planning takes only the first frame.
     # NumPy would hand over the lock for this copy, which costs more than copying a small frame.
-    rows = (b"\0".join([b"", *np.frombuffer(frame.tobytes(), line).tolist()]) for frame in frames)
+    rows = (b"\0".join([b"", *np.frombuffer(np.ascontiguousarray(frame).data, line).tolist()]) for frame in frames)
     while run := list(itertools.islice(rows, count)):
         streams = [imagecodecs.zlibng_encode(each, level=png.LEVEL) for each in run]
         yield from [png.wrap(bytes(stream), shape) for stream in streams]
