@@ -38,6 +38,7 @@ setup(
         "mlcroissant>=1.1",
         "msgspec>=0.23",
         "natsort>=8.4",
+        "numcodecs>=0.16.6",
         "numpy>=2.4",
         "pillow>=13.0",
         "psutil>=7.2",

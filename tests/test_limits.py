@@ -6,8 +6,11 @@ import struct
 import zipfile
 import zlib
 
+import google_crc32c
+import numcodecs
 import numpy as np
-from source_files import write_pusht
+from source_files import write_pusht, write_zarr
+from zarr.codecs import Crc32cCodec, ZstdCodec
 
 CAPPED = """
 import json, resource, sys
@@ -59,6 +62,16 @@ def zarr_bomb(tree):
     return tree
 
 
+def zarr_3_bomb(tree, **layout):
+    """Writes one chunk of 1 GB of zeros, and claims that it holds one small row."""
+    write_zarr(tree, {"state": np.ones((1, 5), np.uint8)}, [1], zarr_format=3, rows=1, **layout)
+    bomb = numcodecs.Zstd().encode(np.zeros(1 << 30, np.uint8))
+    tail = struct.pack("<QQ", 0, len(bomb)) if "shards" in layout else bomb
+    content = bomb + tail if "shards" in layout else bomb
+    (tree / "data/state/c/0/0").write_bytes(content + struct.pack("<I", google_crc32c.value(tail)))
+    return tree
+
+
 def test_huge_claims_are_refused_under_a_memory_cap(tmp_path, run):
     (tmp_path / "a.png").write_bytes(
         b"\x89PNG\r\n\x1a\n" + struct.pack(">I4sII5B", 13, b"IHDR", 60000, 60000, 8, 2, 0, 0, 0)
@@ -80,6 +93,8 @@ def test_huge_claims_are_refused_under_a_memory_cap(tmp_path, run):
         zarr_claiming(tmp_path / "d.zarr", "data/state", shape=[4, 10**8], chunks=[1, 10**8]): "values in one step",
         zarr_claiming(tmp_path / "e.zarr", "data/img", chunks=[5 * 10**6, 8, 8, 3]): "truncated or damaged",
         zarr_bomb(tmp_path / "f.zarr"): "truncated or damaged",
+        zarr_3_bomb(tmp_path / "g.zarr", shards=(1, 5)): "too small",
+        zarr_3_bomb(tmp_path / "h.zarr", compressors=[ZstdCodec(), Crc32cCodec()]): "too small",
     }
     messages = json.loads(run("python", "-c", CAPPED, tmp_path / "data", *expected).stdout)
     assert {

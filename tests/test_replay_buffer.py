@@ -6,15 +6,24 @@ import imagecodecs
 import numpy as np
 import pytest
 import zarr
-from numcodecs import BZ2, LZ4, LZMA, Delta, GZip, Zlib, Zstd
+from numcodecs import BZ2, CRC32, LZ4, LZMA, Delta, GZip, Zlib, Zstd
 from source_files import is_published, pusht_arrays, write_pusht, write_zarr
 from toy import read_with_tfds
+from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, ShardingCodec, TransposeCodec, ZstdCodec
 
 import robo_datasets as rd
 
 
 def build(source, **options):
     return read_with_tfds(rd.build(source, name="mine", data_dir=source.parent / "data", **options).data_dir)
+
+
+def sharded(*inner, shape=(2, 4, 8, 3), **settings):
+    return {
+        "zarr_format": 3,
+        "compressors": None,
+        "serializer": ShardingCodec(chunk_shape=shape, codecs=inner, **settings),
+    }
 
 
 def edit_metadata(array, **changes):
@@ -33,9 +42,21 @@ def edit_metadata(array, **changes):
         {"chunk_key_encoding": {"name": "v2", "separator": "/"}},
         {"zarr_format": 3},
         {"zarr_format": 3, "rows": 2, "shards": (6, 8, 8, 3)},
+        {"filters": [Zlib()], "compressors": CRC32()},
+        {"zarr_format": 3, "compressors": [GzipCodec(), Crc32cCodec(), ZstdCodec()]},
+        {
+            "zarr_format": 3,
+            "filters": [TransposeCodec(order=(3, 0, 1, 2))],
+            "compressors": [Crc32cCodec(), GzipCodec()],
+        },
+        sharded(BytesCodec()),
+        sharded(BytesCodec(), BloscCodec(), Crc32cCodec(), index_location="start"),
+        sharded(BytesCodec(), GzipCodec(), index_codecs=[BytesCodec(endian="big")]) | {"compressors": ZstdCodec()},
+        sharded(ShardingCodec(chunk_shape=(1, 2, 8, 3), codecs=[BytesCodec(), ZstdCodec()])),
     ],
-    ids=str,
+    ids=lambda layout: str(layout)[:200],
 )
+@pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed`")
 def test_every_layout_gives_the_same_frames(tmp_path, layout):
     frames = pusht_arrays(13, dtype=np.uint8)["img"]
     records = build(write_zarr(tmp_path / "x.zarr", {"img": frames}, [5, 1, 7], **layout), num_shards=1)
@@ -85,6 +106,29 @@ def test_a_missing_chunk_is_zeros_only_on_request(tmp_path, zarr_format):
     assert len(build(tree, skip_bad=True)) == 2
     records = build(tree, allow_missing_chunks=True, overwrite=True)
     np.testing.assert_array_equal(records[2]["observation/img"], arrays["img"][6:])
+
+
+def test_a_shard_may_leave_out_inner_chunks_of_zeros_and_hold_text(tmp_path):
+    state = np.arange(24, dtype=np.float32).reshape(8, 3) * (np.arange(8) // 2 % 2)[:, None].astype(np.float32)
+    tree = write_zarr(
+        tmp_path / "x.zarr", {"state": state}, [8], zarr_format=3, rows=2, shards=(8, 3), empty_chunks=False
+    )
+    texts = ["", "", "push", "poussé"] * 2
+    zarr.create_array(tree / "data/language_instruction", shape=(8,), dtype=str, chunks=(2,), shards=(4,))[:] = texts
+    [record] = build(tree)
+    np.testing.assert_array_equal(record["observation/state"], state)
+    assert [text.decode() for text in record["language_instruction"]] == texts
+
+
+@pytest.mark.parametrize("place", [3, -20, -1], ids=["an inner chunk", "the index", "its checksum"])
+def test_a_changed_byte_in_a_checksummed_shard_is_found(tmp_path, place):
+    frames = pusht_arrays(4, dtype=np.uint8)["img"]
+    tree = write_zarr(tmp_path / "x.zarr", {"img": frames}, [4], **sharded(BytesCodec(), GzipCodec(), Crc32cCodec()))
+    content = bytearray((shard := tree / "data/img/c/0/0/0/0").read_bytes())
+    content[place] ^= 1
+    shard.write_bytes(content)
+    with pytest.raises(rd.Error, match=r"c/0/0/0/0 is truncated or damaged.*checksum"):
+        build(tree)
 
 
 def truncate_chunk(tree):

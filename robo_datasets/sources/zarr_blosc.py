@@ -10,7 +10,7 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from robo_datasets.sources.zarr_codecs import blosc_size
+from robo_datasets.sources.zarr_compression import blosc_size
 
 
 def applies(metadata: Mapping[str, Any]) -> bool:

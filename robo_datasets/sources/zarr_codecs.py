@@ -8,15 +8,15 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
+from robo_datasets.sources.zarr_compression import COMPRESSORS, bare, expand
 from robo_datasets.store import images
 
 SLACK_BYTES = 16 << 20  # What a chunk may hold beyond its claimed size: text has no fixed width.
 
 _PICTURES = re.compile(r"imagecodecs_(jpegxl|jpeg2k|jpeg|png|webp|avif|qoi)")
-_COMPRESSORS = ("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd")
 # Any other codec might run code from the file, as `pickle` does.
 _SAFE = re.compile(
-    rf"{_PICTURES.pattern}|(numcodecs\.)?({'|'.join(_COMPRESSORS)}|delta|shuffle|fixedscaleoffset|quantize|bitround|"
+    rf"{_PICTURES.pattern}|(numcodecs\.)?({'|'.join(COMPRESSORS)}|delta|shuffle|fixedscaleoffset|quantize|bitround|"
     r"astype|packbits|crc32c?|adler32|fletcher32|vlen-utf8|vlen-bytes|bytes|transpose|sharding_indexed)"
 )
 
@@ -35,39 +35,31 @@ def unsafe(metadata: Mapping[str, Any]) -> Iterator[str]:
 
 
 def read_rows(metadata: Mapping[str, Any], chunks: Mapping[str, bytes], rows: slice, chunk_bytes: int) -> np.ndarray:
-    """Has zarr assemble rows from these chunks. We undo the compression ourselves, since zarr sets it no bound."""
+    """Has zarr assemble rows from these chunks, once we have taken their compression off."""
     import zarr
     from zarr.core.buffer.cpu import Buffer
 
-    if metadata["zarr_format"] == 2:
-        file, codec, bare = ".zarray", (metadata.get("compressor") or {}).get("id", ""), {"compressor": None}
+    is_old = metadata["zarr_format"] == 2
+    if is_old:
+        listed = [*(metadata.get("filters") or ()), *filter(None, [metadata.get("compressor")])]
+        chain, shape = [{"name": codec["id"], "configuration": codec} for codec in listed], metadata["chunks"]
     else:
-        file, codec, bare = "zarr.json", metadata["codecs"][-1]["name"], {"codecs": metadata["codecs"][:-1]}
-    codec = codec.removeprefix("numcodecs.")
-    if picture := _PICTURES.fullmatch(codec):
+        chain, shape = metadata["codecs"], metadata["chunk_grid"]["configuration"]["chunk_shape"]
+    if chain and (picture := _PICTURES.fullmatch(chain[-1]["name"])):
         for content in chunks.values():
             images.check_whole(content)
-        decode, out = getattr(imagecodecs, f"{picture[1]}_decode"), np.empty(metadata["chunks"], metadata["dtype"])
-        chunks = {key: decode(content, out=out.squeeze()).tobytes() for key, content in chunks.items()}
-    elif codec in _COMPRESSORS:
-        chunks = {key: _expand(codec, content, chunk_bytes + SLACK_BYTES) for key, content in chunks.items()}
-    else:
-        bare = {}
-    contents = {file: json.dumps({**metadata, **bare}).encode(), **chunks}
+        decode, out = getattr(imagecodecs, f"{picture[1]}_decode"), np.empty(shape, metadata["dtype"])
+        chain, chunks = (
+            chain[:-1],
+            {key: decode(content, out=out.squeeze()).tobytes() for key, content in chunks.items()},
+        )
+    chunks = {key: expand(chain, content, shape, chunk_bytes + SLACK_BYTES) for key, content in chunks.items()}
+    left = bare(chain)
+    rest = (
+        {"compressor": None, "filters": [codec["configuration"] for codec in left] or None}
+        if is_old
+        else {"codecs": left}
+    )
+    contents = {".zarray" if is_old else "zarr.json": json.dumps({**metadata, **rest}).encode(), **chunks}
     store = zarr.storage.MemoryStore({key: Buffer.from_bytes(content) for key, content in contents.items()})
     return np.asarray(zarr.open_array(store, mode="r", zarr_format=metadata["zarr_format"])[rows])
-
-
-def blosc_size(chunk: bytes) -> int:
-    """Returns what a Blosc chunk expands to. Blosc trusts its header, and would read past a truncated chunk's end."""
-    expands_to, _, stored = np.frombuffer(chunk[4:16].ljust(12, b"\0"), "<u4")
-    if stored != len(chunk):
-        raise ValueError(f"it has {len(chunk):,} bytes, not the {stored:,} that its header gives")
-    return int(expands_to)
-
-
-def _expand(codec: str, chunk: bytes, most: int) -> bytes:
-    if codec == "blosc":
-        blosc_size(chunk)
-    decode = getattr(imagecodecs, f"{codec}_decode")
-    return bytes(decode(chunk, out=np.empty(most, np.uint8), **({"header": True} if codec == "lz4" else {})))
