@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import Bench
+from benchmarks.harness import CORES, Bench
 
 TOPICS = ("build", "video", "load", "encode", "preview", "scale", "commands", "peers")
 
@@ -26,7 +26,7 @@ def main() -> int:
         parser.error(f"no topic {', '.join(sorted(unknown))}; choose from {', '.join(TOPICS)}")
     os.environ.update(NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true")
 
-    print(f"{os.cpu_count()} cores, {platform.platform()}, Python {platform.python_version()}")
+    print(f"{CORES} cores, {platform.platform()}, Python {platform.python_version()}")
     with tempfile.TemporaryDirectory(prefix="robo_datasets-benchmark-") as scratch:
         bench = Bench(arguments.data.resolve(), Path(scratch), arguments.repeats)
         for topic in arguments.topics or TOPICS:

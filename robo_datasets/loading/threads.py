@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,8 +15,9 @@ _NAME = "robo_datasets-loader"
 
 
 def default_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, 8)
+    import loky
+
+    return min(int(loky.cpu_count()), 8)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import stock
-from benchmarks.harness import Bench, Figures, folder_mb, measure
+from benchmarks.harness import CORES, Bench, Figures, folder_mb, measure
 
 PUSHT = "zarr/pusht/pusht_cchi_v7_replay.zarr"
 _PROCESSES = "direct_running_mode=multi_processing"
@@ -49,7 +48,7 @@ def codecs_alone(source: str) -> Figures:
         list(png_stream.encode(iter(pixels), pixels.shape[1:]))
 
     start = time.perf_counter()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(CORES) as pool:
         list(pool.map(convert, range(0, metadata["shape"][0], rows)))
     return {"seconds": time.perf_counter() - start}
 

@@ -16,6 +16,8 @@ from typing import Any
 
 Figures = dict[str, Any]
 
+CORES = len(os.sched_getaffinity(0))
+
 
 @dataclasses.dataclass
 class Bench:

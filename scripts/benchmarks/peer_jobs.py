@@ -1,7 +1,6 @@
 """The two jobs that every tool does, and the clock that times them. Imports nothing that a peer's Python lacks."""
 
 import dataclasses
-import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +10,8 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from benchmarks.harness import Figures
+from benchmarks.harness import CORES, Figures
 
-CORES = len(os.sched_getaffinity(0))
 BATCH_SIZE = 32
 SECONDS = 4.0
 

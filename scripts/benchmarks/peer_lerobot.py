@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Figures
-from benchmarks.peer_jobs import BATCH_SIZE, CORES, JOBS, shuffled_for_ever, time_batches
+from benchmarks.harness import CORES, Figures
+from benchmarks.peer_jobs import BATCH_SIZE, JOBS, shuffled_for_ever, time_batches
 
 REPO_ID = "local/benchmark"
 CAMERA = "observation.image"

@@ -11,8 +11,8 @@ import numpy as np
 import robo_datasets as rd
 from benchmarks import video
 from benchmarks.build import codecs_alone
-from benchmarks.harness import Figures
-from benchmarks.peer_jobs import BATCH_SIZE, CORES, JOBS, time_batches
+from benchmarks.harness import CORES, Figures
+from benchmarks.peer_jobs import BATCH_SIZE, JOBS, time_batches
 from robo_datasets.store import frames, images
 from robo_datasets.store.dataset import Dataset, encoded_frames
 from robo_datasets.store.fields import Field

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks import peer_environment, peer_granular, peer_lance, peer_lerobot, peer_ours, peer_tfds
-from benchmarks.harness import Bench, Figures, folder_mb, measure
+from benchmarks.harness import CORES, Bench, Figures, folder_mb, measure
 from benchmarks.load import decode_late
-from benchmarks.peer_jobs import BATCH_SIZE, CORES, JOBS, SECONDS
+from benchmarks.peer_jobs import BATCH_SIZE, JOBS, SECONDS
 
 MIB = 1 << 20
 # Each peer, and the numbers of loader workers to try.

@@ -1,11 +1,10 @@
 """The baseline: a builder as TFDS's own guide writes it, with one dict a step and a stock `Image` feature."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from benchmarks.harness import Figures
+from benchmarks.harness import CORES, Figures
 
 Episode = dict[str, Any]
 
@@ -35,7 +34,7 @@ def build(
 
     # Threads: Beam's process mode listens on every interface, and spends seconds importing TensorFlow in each worker.
     options = beam.options.pipeline_options.PipelineOptions(
-        ["--runner=FnApiRunner", f"--direct_num_workers={os.cpu_count()}", "--direct_running_mode=in_memory"]
+        ["--runner=FnApiRunner", f"--direct_num_workers={CORES}", "--direct_running_mode=in_memory"]
     )
     config = tfds.download.DownloadConfig(beam_options=options if on_beam else None, try_download_gcs=False)
     tf.io.encode_png(tf.zeros((1, 1, 3), tf.uint8))

@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import os
 import shutil
 import time
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from av.video.reformatter import VideoReformatter
 
-from benchmarks.harness import Bench, Figures, measure
+from benchmarks.harness import CORES, Bench, Figures, measure
 
 JOB_S = 30
 LONG_STEPS = 5_000
@@ -26,8 +25,8 @@ CAMERA = "observation.images.cam_high"
 
 
 def run(bench: Bench) -> None:
-    recording, cores = bench.recordings / "lerobot/v21-g1-av1", len(os.sched_getaffinity(0))
-    _speed(bench, recording, cores)
+    recording = bench.recordings / "lerobot/v21-g1-av1"
+    _speed(bench, recording, CORES)
     _memory(bench, recording)
     for version in ("v2.1", "v3.0"):
         source = _many(recording, bench.fresh_folder(), version)
