@@ -1,6 +1,7 @@
 """One episode between reading and storing: its columns chosen, typed and checked against the dataset's spec."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -162,23 +163,24 @@ class PreparedEpisode:
 
     def together(self, streams: Sequence[Iterator[Any]]) -> Iterator[tuple[Any, ...]]:
         """Zips a stream of each camera, and fails unless each has one frame for every step."""
-        step = 0
-        while True:
-            frames = tuple(next(stream, None) for stream in streams)
-            ended = [frame is None for frame in frames]
-            if all(ended) and self.length in (None, step):
-                return
-            if any(ended) or step == self.length:
-                counts = {name: camera.count() for name, camera in self.cameras.items()}
-                steps = max(counts.values()) if self.length is None else self.length
-                name = next(name for name, count in counts.items() if count != steps)
-                raise Error(
-                    f"{name!r} has {counts[name]} frames but the episode has {steps} steps. "
-                    "Export the episode again, or leave the camera out with --fields."
-                )
-            step += 1
-            limits.check("steps", step, limits.EPISODE_STEPS)
+        steps = 0
+        for frames in itertools.zip_longest(*streams):
+            if steps == self.length or None in frames:
+                raise self._uneven()
+            steps += 1
+            limits.check("steps", steps, limits.EPISODE_STEPS)
             yield frames
+        if self.length not in (None, steps):
+            raise self._uneven()
+
+    def _uneven(self) -> Error:
+        counts = {name: camera.count() for name, camera in self.cameras.items()}
+        steps = max(counts.values()) if self.length is None else self.length
+        name = next(name for name, count in counts.items() if count != steps)
+        return Error(
+            f"{name!r} has {counts[name]} frames but the episode has {steps} steps. "
+            "Export the episode again, or leave the camera out with --fields."
+        )
 
 
 def _origin_name(clock: str) -> str:
