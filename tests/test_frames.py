@@ -60,7 +60,10 @@ def test_pngs_written_in_runs_are_the_same_bytes_though_the_source_reuses_its_fr
             reused[...] = frame
             yield reused
 
-    assert list(png_stream.encode(overwriting(), shape)) == [png.encode(frame, filtered=False) for frame in source]
+    plain = [png.encode(frame, filtered=False) for frame in source]
+    assert list(png_stream.encode(overwriting(), shape)) == plain
+    assert list(png_stream.encode_run(source)) == plain
+    assert list(png_stream.encode_run(np.asfortranarray(source))) == plain
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -1,17 +1,20 @@
+import itertools
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import imagecodecs
 import numpy as np
 import pytest
 import zarr
 from numcodecs import BZ2, CRC32, LZ4, LZMA, Delta, GZip, Zlib, Zstd
-from source_files import is_published, pusht_arrays, write_pusht, write_zarr
+from source_files import is_published, pusht_arrays, shard_bytes, write_pusht, write_zarr
 from toy import read_with_tfds
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, ShardingCodec, TransposeCodec, ZstdCodec
 
 import robo_datasets as rd
+from robo_datasets.sources import replay_buffer
 
 
 def build(source, **options):
@@ -54,7 +57,6 @@ def edit_metadata(array, **changes):
         sharded(BytesCodec(), GzipCodec(), index_codecs=[BytesCodec(endian="big")]) | {"compressors": ZstdCodec()},
         sharded(ShardingCodec(chunk_shape=(1, 2, 8, 3), codecs=[BytesCodec(), ZstdCodec()])),
     ],
-    ids=lambda layout: str(layout)[:200],
 )
 @pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed`")
 def test_every_layout_gives_the_same_frames(tmp_path, layout):
@@ -62,6 +64,27 @@ def test_every_layout_gives_the_same_frames(tmp_path, layout):
     records = build(write_zarr(tmp_path / "x.zarr", {"img": frames}, [5, 1, 7], **layout), num_shards=1)
     assert [len(record["is_last"]) for record in records] == [5, 1, 7]
     np.testing.assert_array_equal(np.concatenate([record["observation/img"] for record in records]), frames)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.int32])
+def test_frames_taken_a_run_at_a_time_give_the_same_shards_notes_and_errors(tmp_path, monkeypatch, dtype):
+    frames = pusht_arrays(13, dtype=dtype)["img"]
+    frames[:5], frames[6:12] = 2, 0  # The first episode is black, and the last but for one frame.
+    good = write_zarr(tmp_path / "good.zarr", {"img": frames}, [5, 1, 7])
+    spoilt = frames.astype(np.float32)
+    spoilt[9, 1, 1, 1] = 0.5
+    bad = write_zarr(tmp_path / "bad.zarr", {"img": spoilt}, [5, 1, 7])
+
+    def outcome(name):
+        with pytest.raises(rd.Error, match=r"episode_2.*frame 3 of 'observation/img' holds 0\.5"):
+            build(bad)
+        folder = rd.build(good, name=name, data_dir=tmp_path / name).data_dir
+        return list(shard_bytes(Path(folder)).values()), rd.info(folder)["notes"]
+
+    shards, notes = outcome("runs")
+    assert [note["episodes"] for note in notes if "black" in note["text"]] == [["episode_0"]]
+    monkeypatch.setattr(replay_buffer, "Runs", itertools.chain.from_iterable)
+    assert outcome("single") == (shards, notes)
 
 
 def test_a_zipped_umi_recording_needs_no_codec_set_up(tmp_path):

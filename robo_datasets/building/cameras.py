@@ -10,7 +10,7 @@ from robo_datasets import limits
 from robo_datasets.building.notes import Remarks
 from robo_datasets.building.options import BuildOptions
 from robo_datasets.errors import Error
-from robo_datasets.sources.episode import Column
+from robo_datasets.sources.episode import Column, Runs
 from robo_datasets.store import images, png, png_stream
 from robo_datasets.store.fields import Encoding, Field
 from robo_datasets.store.wire import Malformed
@@ -27,10 +27,15 @@ class Camera:
         self.length = len(column.values) if isinstance(column.values, Sized) else None
         if len(claimed := getattr(column.values, "shape", ())) >= 3:
             limits.check_frame(repr(name), claimed[1:])
-        self._source, first = peek(column.values)
+        self._runs: Iterator[np.ndarray] | None = None
+        if isinstance(column.values, Runs):  # The runs and the frames are one stream, to be read either way.
+            self._runs, run = peek(column.values.arrays)
+            self._source, first = iter(Runs(self._runs)), None if run is None else run[0]
+        else:
+            self._source, first = peek(column.values)
         if first is None:
             raise Error(f"{name!r} has no frames. Remove the episode, or leave the camera out with --fields.")
-        self._taken = 0
+        self._taken, self._is_black = 0, True
         self._first = self._pixels(first, 0)
         self._copied_format = images.format_of(bytes(first)) if column.kind == "encoded" else None
         self._size = options.resize if options.resize != self._first.shape[:2] else None
@@ -54,7 +59,6 @@ class Camera:
 
     def frames(self) -> Iterator[tuple[np.ndarray, bytes | None]]:
         """Yields the pixels to store, and the source's own bytes for them where those can be copied."""
-        black = True
         for step, item in enumerate(self._source):
             self._taken += 1
             frame = self._pixels(item, step) if step else self._first
@@ -63,15 +67,38 @@ class Camera:
                     f"frame {step} of {self._name!r} is {frame.dtype} {list(frame.shape)} but its first is "
                     f"{self._first.dtype} {list(self._first.shape)}. Record each camera at one size."
                 )
-            black = black and bool(frame.max() <= (_BLACK_UP_TO if frame.shape[2] > 1 else 0))
+            self._look_for_light(frame)
             copy = bytes(item) if self._keeps_bytes else None
             if copy and not (self._any_format or images.format_of(copy) == self.field.encoding):
                 copy = None
             yield self._transformed(frame) if step else self._first_stored, copy
-        if black:
-            self._remarks.add("warning", self._name, "black throughout; its pixels are kept")
+        self._report_black()
 
     def encoded(self) -> Iterator[bytes]:
+        is_plain = self.field.encoding == "png" and self._first.dtype == np.uint8 and not (self._size or self._swap)
+        if self._runs and is_plain and not png.wants_filter(self._first):
+            return itertools.chain.from_iterable(map(png_stream.encode_run, self._checked(self._runs)))
+        return self._encoded_frames()
+
+    def _checked(self, runs: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        """As `frames`, a run at a time, for frames that are stored as they are."""
+        self._report_encoding(copied=False)
+        for run in runs:
+            if run.dtype != np.uint8:
+                run = np.stack([self._pixels(frame, step) for step, frame in enumerate(run, self._taken)])
+            self._taken += len(run)
+            self._look_for_light(run)
+            yield run
+        self._report_black()
+
+    def _look_for_light(self, pixels: np.ndarray) -> None:
+        self._is_black = self._is_black and bool(pixels.max() <= (_BLACK_UP_TO if pixels.shape[-1] > 1 else 0))
+
+    def _report_black(self) -> None:
+        if self._is_black:
+            self._remarks.add("warning", self._name, "black throughout; its pixels are kept")
+
+    def _encoded_frames(self) -> Iterator[bytes]:
         for copied, run in itertools.groupby(self.frames(), key=lambda pair: pair[1] is not None):
             self._report_encoding(copied=copied)
             if copied:

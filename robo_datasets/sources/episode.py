@@ -1,8 +1,11 @@
 """What a builder or reader hands to the build: references to episodes, and each episode's columns."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
+
+import numpy as np
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -65,6 +68,16 @@ class Column:
         for phrases in ("conversions", "lossy", "warnings"):
             if isinstance(phrase := getattr(self, phrases), str):
                 object.__setattr__(self, phrases, [phrase])
+
+
+@dataclasses.dataclass(frozen=True)
+class Runs:
+    """A camera's raw frames, all of one shape, from a reader that has several in each array. That builds sooner."""
+
+    arrays: Iterator[np.ndarray]
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return itertools.chain.from_iterable(self.arrays)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ from upath import UPath
 
 from robo_datasets import files, limits
 from robo_datasets.errors import Error, SetupError, listed
-from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
+from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut, Runs
 from robo_datasets.sources.reader import Reader
 from robo_datasets.sources.zarr_array import METADATA_FILES, ZarrArray
 from robo_datasets.sources.zarr_tree import Tree
@@ -121,21 +121,21 @@ def _column(array: ZarrArray, start: int, stop: int) -> Column:
     if not (channels_first or is_colour or is_depth):
         return Column(functools.partial(array.read, start, stop), source_name=array.key)
 
-    def frames() -> Iterator[np.ndarray]:
+    def runs() -> Iterator[np.ndarray]:
         limits.check_frame(str(array), shape[1:] if channels_first else shape)
         for slab in array.slabs(start, stop):
             slab = np.moveaxis(slab, 1, 3) if channels_first else slab
-            yield from _as_bytes(slab) if is_float else slab
+            yield from _as_bytes(slab) if is_float else [slab]
 
     is_float = array.dtype.kind == "f"
     conversions = ["channels moved last"] * channels_first + [
         f"{array.dtype} pixels stored as uint8, unchanged"
     ] * is_float
-    return Column(frames, kind="frames", source_name=array.key, conversions=conversions)
+    return Column(lambda: Runs(runs()), kind="frames", source_name=array.key, conversions=conversions)
 
 
 def _as_bytes(frames: np.ndarray) -> Iterator[np.ndarray]:
-    """Converts several frames in each call, so that threads seldom trade the interpreter's lock.
+    """Yields runs of frames, each converted in one call, so that threads seldom trade the interpreter's lock.
 
     Frames that bytes cannot hold stay as they are, for the build to refuse.
     """
@@ -144,7 +144,7 @@ def _as_bytes(frames: np.ndarray) -> Iterator[np.ndarray]:
         run = frames[start : start + count]
         with np.errstate(invalid="ignore"):
             pixels = run.astype(np.uint8)
-        yield from pixels if (pixels.astype(run.dtype) == run).all() else run  # Mixed types compare slowly.
+        yield pixels if (pixels.astype(run.dtype) == run).all() else run  # Mixed types compare slowly.
 
 
 def _read_bounds(tree: Tree, entries: dict[str, str]) -> np.ndarray:

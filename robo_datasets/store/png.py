@@ -14,7 +14,9 @@ from robo_datasets.store.packed import Packed
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 COLOUR_TYPES = {1: 0, 3: 2, 4: 6}
-LEVEL = 2  # zlib-ng takes half the time at 1, but writes 40% more.
+# zlib-ng takes half the time at 1, but writes 40% more. ISA-L is as quick and writes only 6% more, but it hashes a
+# memory address, so its bytes need not repeat.
+LEVEL = 2
 _UP = 2
 _OPENING = np.dtype([("head", "V33"), ("size", ">u4"), ("kind", "S4")])
 

@@ -6,7 +6,8 @@ spend much of theirs trading the interpreter's lock, and here each stage is done
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import imagecodecs
 import numpy as np
@@ -24,6 +25,24 @@ def encode(frames: Iterator[np.ndarray], shape: tuple[int, ...]) -> Iterator[byt
     # NumPy would hand over the lock for this copy, which costs more than copying a small frame.
     rows = (b"\0".join([b"", *np.frombuffer(np.ascontiguousarray(frame).data, line).tolist()]) for frame in frames)
     while run := list(itertools.islice(rows, count)):
-        streams = [imagecodecs.zlibng_encode(each, level=png.LEVEL) for each in run]
-        yield from [png.wrap(bytes(stream), shape) for stream in streams]
-        count = min(_RUN_FRAMES, max(1, _RUN_BYTES // math.prod(shape)))
+        yield from _files(run, shape)
+        count = _most_frames(shape)
+
+
+def encode_run(frames: np.ndarray) -> Iterator[bytes]:
+    """As `encode`, for frames that lie in one array, [frames, H, W, C]."""
+    height, width, channels = shape = frames.shape[1:]
+    for start in range(0, len(frames), most := _most_frames(shape)):
+        run = frames[start : start + most]
+        rows = np.zeros((len(run), height, 1 + width * channels), np.uint8)
+        rows[..., 1:] = run.reshape(len(run), height, -1)
+        yield from _files(rows.reshape(len(run), -1), shape)
+
+
+def _most_frames(shape: tuple[int, ...]) -> int:
+    return min(_RUN_FRAMES, max(1, _RUN_BYTES // math.prod(shape)))
+
+
+def _files(rows: Iterable[Any], shape: tuple[int, ...]) -> list[bytes]:
+    streams = [imagecodecs.zlibng_encode(each, level=png.LEVEL) for each in rows]
+    return [png.wrap(bytes(stream), shape) for stream in streams]

@@ -13,6 +13,7 @@ from robo_datasets.store.wire import Malformed
 HEADER_BYTES = 12
 FOOTER_BYTES = 4
 MAX_RECORD_BYTES = (2 << 30) - 1  # Where protobuf stops.
+_JOINED_BYTES = 4 << 20
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -43,12 +44,12 @@ def _masked(value: int) -> int:
 
 
 def write_record(write: Callable[[bytes], object], pieces: Sequence[bytes]) -> tuple[int, int]:
-    """Frames the pieces as one record without joining them. Returns the data's size and the footer's checksum."""
+    """Frames the pieces as one record, joining only a small one. Returns the data's size and the footer's checksum."""
     size = sum(map(len, pieces))
     length = struct.pack("<Q", size)
     write(length + struct.pack("<I", _masked(crc(length))))
     running = 0
-    for piece in pieces:
+    for piece in [b"".join(pieces)] if size <= _JOINED_BYTES else pieces:
         running = google_crc32c.extend(running, piece)
         write(piece)
     write(struct.pack("<I", _masked(running)))

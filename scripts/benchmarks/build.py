@@ -45,7 +45,7 @@ def codecs_alone(source: str) -> Figures:
     def convert(first: int) -> None:
         frames = zarr_blosc.decode(metadata, (folder / f"{first // rows}.0.0.0").read_bytes(), vars(kept))
         pixels = frames[: metadata["shape"][0] - first].astype("uint8")
-        list(png_stream.encode(iter(pixels), pixels.shape[1:]))
+        list(png_stream.encode_run(pixels))
 
     start = time.perf_counter()
     with ThreadPoolExecutor(CORES) as pool:
