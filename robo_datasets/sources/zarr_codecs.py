@@ -8,7 +8,7 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from robo_datasets.sources.zarr_compression import COMPRESSORS, bare, expand
+from robo_datasets.sources.zarr_compression import COMPRESSORS, Chain, bare, expand
 from robo_datasets.store import images
 
 SLACK_BYTES = 16 << 20  # What a chunk may hold beyond its claimed size: text has no fixed width.
@@ -39,8 +39,7 @@ def read_rows(metadata: Mapping[str, Any], chunks: Mapping[str, bytes], rows: sl
     import zarr
     from zarr.core.buffer.cpu import Buffer
 
-    is_old = metadata["zarr_format"] == 2
-    if is_old:
+    if metadata["zarr_format"] == 2:
         listed = [*(metadata.get("filters") or ()), *filter(None, [metadata.get("compressor")])]
         chain, shape = [{"name": codec["id"], "configuration": codec} for codec in listed], metadata["chunks"]
     else:
@@ -49,17 +48,17 @@ def read_rows(metadata: Mapping[str, Any], chunks: Mapping[str, bytes], rows: sl
         for content in chunks.values():
             images.check_whole(content)
         decode, out = getattr(imagecodecs, f"{picture[1]}_decode"), np.empty(shape, metadata["dtype"])
-        chain, chunks = (
-            chain[:-1],
-            {key: decode(content, out=out.squeeze()).tobytes() for key, content in chunks.items()},
-        )
+        chunks = {key: decode(content, out=out.squeeze()).tobytes() for key, content in chunks.items()}
+        chain = chain[:-1]
     chunks = {key: expand(chain, content, shape, chunk_bytes + SLACK_BYTES) for key, content in chunks.items()}
-    left = bare(chain)
-    rest = (
-        {"compressor": None, "filters": [codec["configuration"] for codec in left] or None}
-        if is_old
-        else {"codecs": left}
-    )
-    contents = {".zarray" if is_old else "zarr.json": json.dumps({**metadata, **rest}).encode(), **chunks}
+    contents = {**_metadata_file(metadata, bare(chain)), **chunks}
     store = zarr.storage.MemoryStore({key: Buffer.from_bytes(content) for key, content in contents.items()})
     return np.asarray(zarr.open_array(store, mode="r", zarr_format=metadata["zarr_format"])[rows])
+
+
+def _metadata_file(metadata: Mapping[str, Any], chain: Chain) -> dict[str, bytes]:
+    """Returns, under its name, the file that describes the same array with these codecs."""
+    if metadata["zarr_format"] == 2:
+        filters = [codec["configuration"] for codec in chain] or None
+        return {".zarray": json.dumps({**metadata, "compressor": None, "filters": filters}).encode()}
+    return {"zarr.json": json.dumps({**metadata, "codecs": chain}).encode()}
