@@ -9,17 +9,17 @@ if TYPE_CHECKING:
     from robo_datasets.building.api import build as build
     from robo_datasets.building.builder import Builder as Builder
     from robo_datasets.building.latents import encode as encode
-    from robo_datasets.building.verification import verify as verify
+    from robo_datasets.checking.summary import info as info
+    from robo_datasets.checking.verification import verify as verify
     from robo_datasets.errors import Error as Error
-    from robo_datasets.export.summary import info as info
-    from robo_datasets.loading.batches import batches as batches
+    from robo_datasets.loading.batching.batches import batches as batches
+    from robo_datasets.loading.batching.mix import mix as mix
     from robo_datasets.loading.episodes import episodes as episodes
-    from robo_datasets.loading.mix import mix as mix
-    from robo_datasets.loading.normalize import Normalize as Normalize
-    from robo_datasets.loading.pack import Pack as Pack
-    from robo_datasets.loading.resize import Resize as Resize
     from robo_datasets.loading.statistics import Statistics as Statistics
     from robo_datasets.loading.statistics import statistics as statistics
+    from robo_datasets.loading.transforms.normalize import Normalize as Normalize
+    from robo_datasets.loading.transforms.pack import Pack as Pack
+    from robo_datasets.loading.transforms.resize import Resize as Resize
     from robo_datasets.loading.window_dataset import window_dataset as window_dataset
     from robo_datasets.loading.windows import windows as windows
     from robo_datasets.sources.episode import Column as Column
@@ -33,18 +33,18 @@ _EXPORTS = {
     "EpisodeRef": "sources.episode",
     "Error": "errors",
     "LeftOut": "sources.episode",
-    "Normalize": "loading.normalize",
-    "Pack": "loading.pack",
-    "Resize": "loading.resize",
+    "Normalize": "loading.transforms.normalize",
+    "Pack": "loading.transforms.pack",
+    "Resize": "loading.transforms.resize",
     "Statistics": "loading.statistics",
-    "batches": "loading.batches",
+    "batches": "loading.batching.batches",
     "build": "building.api",
     "encode": "building.latents",
     "episodes": "loading.episodes",
-    "info": "export.summary",
-    "mix": "loading.mix",
+    "info": "checking.summary",
+    "mix": "loading.batching.mix",
     "statistics": "loading.statistics",
-    "verify": "building.verification",
+    "verify": "checking.verification",
     "window_dataset": "loading.window_dataset",
     "windows": "loading.windows",
 }

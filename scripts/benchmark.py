@@ -11,7 +11,9 @@ from pathlib import Path
 
 from benchmarks.harness import CORES, Bench
 
-TOPICS = ("build", "video", "load", "encode", "preview", "scale", "commands", "peers")
+# A topic is a module of benchmarks/ that defines `run(bench)`.
+TOPICS = sorted(file.stem for file in Path(__file__).with_name("benchmarks").glob("*.py") if "
+def run(bench" in file.read_text())
 
 
 def main() -> int:

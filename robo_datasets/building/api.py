@@ -10,7 +10,7 @@ from robo_datasets.building import catalogue, engine
 from robo_datasets.building.builder import Builder
 from robo_datasets.building.formats import Recording
 from robo_datasets.building.options import BuildOptions, Execution
-from robo_datasets.building.workspace import WORK_FOLDER, Target
+from robo_datasets.building.output.workspace import WORK_FOLDER, Target
 from robo_datasets.errors import SetupError, unknown
 from robo_datasets.selection import EpisodeChoice
 from robo_datasets.store import locate

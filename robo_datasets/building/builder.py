@@ -12,8 +12,8 @@ from etils.epath import gpath
 from robo_datasets import files, registry
 from robo_datasets.building import engine
 from robo_datasets.building.options import BuildOptions, Execution
+from robo_datasets.building.output.workspace import Target
 from robo_datasets.building.recipe import Recipe
-from robo_datasets.building.workspace import Target
 from robo_datasets.errors import Error, SetupError, import_extra
 from robo_datasets.store import features
 from robo_datasets.store.fields import FLAGS, IDENTITY, METADATA

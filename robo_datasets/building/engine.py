@@ -7,13 +7,14 @@ from typing import Any
 from upath import UPath
 
 from robo_datasets import files, progress
-from robo_datasets.building import listing as listings
-from robo_datasets.building import lock, pipeline, publish
-from robo_datasets.building import plan as plans
+from robo_datasets.building.convert import listing as listings
+from robo_datasets.building.convert import plan as plans
+from robo_datasets.building.convert.shard import ShardWriter
 from robo_datasets.building.options import BuildOptions, Execution, flag
+from robo_datasets.building.output import publish
+from robo_datasets.building.output.workspace import Receipt, Target
 from robo_datasets.building.recipe import Recipe
-from robo_datasets.building.shard import ShardWriter
-from robo_datasets.building.workspace import Receipt, Target
+from robo_datasets.building.run import lock, pipeline
 from robo_datasets.errors import SetupError, counted
 from robo_datasets.store import manifest, report
 

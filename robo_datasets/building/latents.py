@@ -12,9 +12,9 @@ from upath import UPath
 from robo_datasets import files
 from robo_datasets.building.api import build
 from robo_datasets.building.builder import Builder
+from robo_datasets.building.convert.splits import EVAL_NAMES
 from robo_datasets.building.encoder import EncodeFunction, Encoder
-from robo_datasets.building.splits import EVAL_NAMES
-from robo_datasets.building.workspace import WORK_FOLDER
+from robo_datasets.building.output.workspace import WORK_FOLDER
 from robo_datasets.errors import Error, SetupError, listed, unknown
 from robo_datasets.sources.episode import Column, Episode, EpisodeRef
 from robo_datasets.store import features, locate, manifest
@@ -149,7 +149,7 @@ class EncodedDataset(Builder, skip_registration=True):
         return columns
 
     def _copied(self, position: int, steps: int, field: Field) -> Column:
-        if field.is_image:
+        if field.is_camera:
             runs = (_read(self._dataset.read_encoded, position, field.name, *run) for run in _batches(field, 0, steps))
             frames = (frame for run in runs for frame in run)
             return Column(frames, kind="encoded", source_name=field.source_name, frame_dtype=field.dtype)

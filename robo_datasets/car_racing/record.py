@@ -6,9 +6,9 @@ import loky
 import numpy as np
 
 from robo_datasets import files, progress
-from robo_datasets.building.workers import process_pool
+from robo_datasets.building.run.workers import process_pool
 from robo_datasets.errors import counted, import_extra
-from robo_datasets.store import images
+from robo_datasets.store.codecs import images
 
 _DASHBOARD_ROW = 84
 _SIZE = (64, 64)

@@ -15,7 +15,7 @@ from robo_datasets.cli import options
 @options.imports
 def command(name: str, as_json: bool, check: bool, data_dir: str | None) -> None:
     """Shows a built dataset's splits, fields and build report, or a registered one's documented features."""
-    from robo_datasets.export import summary
+    from robo_datasets.checking import summary
 
     if as_json:
         click.echo(json.dumps(summary.info(name, data_dir=data_dir, check=check), indent=1))

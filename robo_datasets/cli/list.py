@@ -10,6 +10,6 @@ from robo_datasets.cli import options
 @options.imports
 def command(data_dir: str | None) -> None:
     """Lists the registered datasets, and what is built in the data folder."""
-    from robo_datasets.export import summary
+    from robo_datasets.checking import summary
 
     click.echo(summary.list_text(data_dir))

@@ -17,7 +17,7 @@ def command(name: str, output: str, episodes: str | None, split: str, data_dir: 
     A video or sheet shows the first episode, or those in --episodes. A page checks every episode of the split, and
     --episodes chooses which of them play on it.
     """
-    from robo_datasets.export.preview import write_preview
+    from robo_datasets.checking.preview.preview import write_preview
     from robo_datasets.store.dataset import Dataset
 
     notes = write_preview(Dataset(name, data_dir), output, split=split, episodes=episodes)

@@ -8,7 +8,7 @@ from robo_datasets import limits
 from robo_datasets.cli import options
 
 if TYPE_CHECKING:
-    from robo_datasets.loading.normalize import Mode
+    from robo_datasets.loading.transforms.normalize import Mode
 
 
 @click.command("sample", short_help="Show one training sample raw, normalised and packed.")
@@ -33,7 +33,7 @@ def command(
 
     Fails if a padded position is not exactly zero, or if the inverse does not give back the raw values.
     """
-    from robo_datasets.export.sample import show_sample
+    from robo_datasets.checking.sample import show_sample
     from robo_datasets.store.dataset import Dataset
 
     dataset = Dataset(name, data_dir)

@@ -13,6 +13,6 @@ from robo_datasets.cli import options
 @options.imports
 def command(name: str, source: str | None, data_dir: str | None, workers: int | None) -> None:
     """Checks checksums, record framing, counts, the index and that splits share no episode. Fails on any fault."""
-    from robo_datasets.building.verification import verify
+    from robo_datasets.checking.verification import verify
 
     click.echo(verify(name, source=source, data_dir=data_dir, workers=workers))

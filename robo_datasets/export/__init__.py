@@ -1,1 +1,1 @@
-"""Previews, and the formats of other tools."""
+"""The formats of other tools."""

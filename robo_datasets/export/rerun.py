@@ -8,11 +8,11 @@ from upath import UPath
 
 from robo_datasets import files, progress
 from robo_datasets.errors import SetupError, import_extra
-from robo_datasets.export import columns
 from robo_datasets.export.output import writing
 from robo_datasets.export.rerun_folder import RerunFolder
 from robo_datasets.selection import EpisodeChoice
-from robo_datasets.store import images
+from robo_datasets.store import roles
+from robo_datasets.store.codecs import images
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import Field
 
@@ -45,7 +45,7 @@ def export_rerun(
             with writing(folder.file(episode)) as temporary:
                 temporary.write_bytes(_Recording(rr, dataset, episode, build=folder.build).encode())
             folder.add(episode)
-    notes = [] if dataset.manifest.rate_hz else [f"No rate is known: `time` assumes {columns.ASSUMED_RATE_HZ:g} Hz."]
+    notes = [] if dataset.manifest.rate_hz else [f"No rate is known: `time` assumes {roles.ASSUMED_RATE_HZ:g} Hz."]
     return Exported(folder.path, len(missing), len(chosen) - len(missing), folder.notes + notes)
 
 
@@ -73,15 +73,15 @@ class _Recording:
     def _log(self) -> None:
         rr = self.rr
         self.stream.send_recording_name(f"{self.dataset.name}, episode {self.index}")
-        for number, camera in enumerate(columns.cameras(self.dataset)):
+        for number, camera in enumerate(roles.cameras(self.dataset)):
             self._log_camera(camera, number)
-        for field in columns.vectors(self.dataset):
+        for field in roles.vectors(self.dataset):
             values = self.dataset.read(self.episode, field.name).reshape(-1, field.size).astype(np.float64)
-            for label, series in zip(columns.labels(field), values.T, strict=True):
+            for label, series in zip(roles.labels(field), values.T, strict=True):
                 entity = self._entity(field, label) if field.shape else self._entity(field)
                 self.stream.log(entity, rr.SeriesLines(names=label), static=True, strict=True)
                 self._send(entity, np.arange(len(series)), rr.Scalars.columns(scalars=series))
-        for step, text in columns.instructions(self.dataset, self.episode):
+        for step, text in roles.instructions(self.dataset, self.episode):
             self._send("instruction", np.array([step]), rr.TextDocument.columns(text=[text], media_type=["text/plain"]))
 
     def _log_camera(self, camera: Field, number: int) -> None:
@@ -97,8 +97,8 @@ class _Recording:
         )
         entity = self._entity(camera, "image")
         is_depth = camera.dtype != "uint8" and math.prod(camera.shape[2:]) == 1
-        for start, stop in columns.pieces(self.dataset, self.episode, camera):
-            if camera.is_image and camera.dtype in ("uint8", "uint16"):
+        for start, stop in roles.pieces(self.dataset, self.episode, camera):
+            if camera.is_camera and camera.dtype in ("uint8", "uint16"):
                 blobs = self.dataset.read_encoded(self.episode, camera.name, start, stop)
                 kind = rr.EncodedDepthImage if is_depth else rr.EncodedImage
                 media_types = [f"image/{images.format_of(blob)}" for blob in blobs]  # A spec may say PNG of a JPEG.
@@ -115,7 +115,7 @@ class _Recording:
         self.stream.send_columns(entity, indexes=times, columns=values, strict=True)
 
     def _times(self, steps: np.ndarray) -> np.ndarray:
-        return np.asarray(np.round(steps * 1e9 / columns.playback_hz(self.dataset))).astype("timedelta64[ns]")
+        return np.asarray(np.round(steps * 1e9 / roles.playback_hz(self.dataset))).astype("timedelta64[ns]")
 
     def _entity(self, field: Field, *below: str) -> str:
         """Returns a field's entity path, escaped so that any name is taken as it is."""
@@ -124,8 +124,8 @@ class _Recording:
     def _blueprint(self) -> Any:
         """Lays out the instruction, the cameras and a plot for each field, where Rerun would give one a dimension."""
         views = self.rr.blueprint
-        cameras, vectors = columns.cameras(self.dataset), columns.plotted(self.dataset)
-        has_instruction = bool(columns.instructions(self.dataset, self.episode))
+        cameras, vectors = roles.cameras(self.dataset), roles.plotted(self.dataset)
+        has_instruction = bool(roles.instructions(self.dataset, self.episode))
         rows = [
             (1, [views.TextDocumentView(origin="instruction")] if has_instruction else []),
             (4, [views.Spatial2DView(origin=self._entity(each), name=each.name) for each in cameras]),

@@ -14,9 +14,8 @@ from upath import UPath
 
 from robo_datasets import files
 from robo_datasets.errors import SetupError, counted
-from robo_datasets.export import columns
 from robo_datasets.export.output import reporting
-from robo_datasets.store import manifest
+from robo_datasets.store import manifest, roles
 from robo_datasets.store.dataset import Dataset
 
 _SAVE_EVERY_S = 5  # Saving after each episode would take quadratic time.
@@ -106,9 +105,9 @@ class RerunFolder:
             source=facts.source.path,
             robot=facts.robot,
             rate_hz=facts.rate_hz,
-            cameras=[camera.name.removeprefix("observation/") for camera in columns.cameras(dataset)],
-            state_width=sum(field.size for field in columns.states(dataset)),
-            action_width=sum(field.size for field in columns.actions(dataset)),
+            cameras=[camera.name.removeprefix("observation/") for camera in roles.cameras(dataset)],
+            state_width=sum(field.size for field in roles.states(dataset)),
+            action_width=sum(field.size for field in roles.actions(dataset)),
             total_episodes=len(dataset),
             folder=old.folder if old else next(folder for folder in free if folder.lower() not in taken),
             dataset_folder=location,

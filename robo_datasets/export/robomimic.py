@@ -10,9 +10,9 @@ import numpy as np
 
 from robo_datasets import files, progress
 from robo_datasets.errors import Error
-from robo_datasets.export import columns
 from robo_datasets.export.output import writing
 from robo_datasets.selection import EpisodeChoice, covers
+from robo_datasets.store import roles
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import Field
 
@@ -47,7 +47,7 @@ def export_robomimic(
 
     sizes = ", ".join(f"{len(demos):,} in mask/{name}" for name, demos in masks.items())
     notes = [f"Demos: {sizes}. Steps: {total:,}.", f"Keys: {', '.join(sorted(keys.values()))}."]
-    actions = columns.actions(dataset)
+    actions = roles.actions(dataset)
     if not actions:
         notes.append("The dataset has no action, so the file has no `actions`.")
     elif actions[0].name != "action":
@@ -84,7 +84,7 @@ def _key(field: Field, *, by_source: bool) -> str:
 
 def _is_implied(dataset: Dataset, episodes: Sequence[int], field: Field) -> bool:
     """Tells an `is_first` or `is_last` that says no more than a demo's ends do. Imported RLDS may say more."""
-    if field.name not in columns.BOUNDARY_FLAGS:
+    if field.name not in roles.BOUNDARY_FLAGS:
         return False
     return all(
         np.flatnonzero(dataset.read(episode, field.name)).tolist()
@@ -104,7 +104,7 @@ def _write_demo(demo: h5py.Group, dataset: Dataset, episode: int, keys: dict[str
     demo.create_group("obs")
     for name, key in keys.items():
         field = dataset.fields[name]
-        if columns.is_camera(field):
+        if roles.is_camera(field):
             _write_camera(demo, key, dataset, episode, field)
             continue
         values = dataset.read(episode, name)
@@ -114,7 +114,7 @@ def _write_demo(demo: h5py.Group, dataset: Dataset, episode: int, keys: dict[str
             demo[key] = values[:, None]  # robomimic insists on [steps, dimensions].
         else:
             demo[key] = values.astype(np.int64) if name == "is_terminal" else values
-    if "action" not in keys and (parts := columns.actions(dataset)):
+    if "action" not in keys and (parts := roles.actions(dataset)):
         joined = np.hstack([demo[keys[field.name]][()].reshape(length, -1) for field in parts])
         demo["actions"] = joined.astype(np.float32)
     if "actions" in demo:
@@ -125,7 +125,7 @@ def _write_camera(demo: h5py.Group, key: str, dataset: Dataset, episode: int, ca
     """Stores a gzip chunk for each frame, as a training loader reads them."""
     shape = (int(dataset.lengths[episode]), *camera.shape)
     frames = demo.create_dataset(key, shape, camera.dtype, chunks=(1, *camera.shape), compression="gzip")
-    for step, frame in enumerate(columns.frames(dataset, episode, camera, range(shape[0]))):
+    for step, frame in enumerate(roles.frames(dataset, episode, camera, range(shape[0]))):
         # The same format as HDF5's own filter writes, several times sooner.
         frames.id.write_direct_chunk((step, *[0] * len(camera.shape)), imagecodecs.deflate_encode(frame, level=1))
 

@@ -12,9 +12,9 @@ from robo_datasets import files, progress
 from robo_datasets.errors import SetupError, counted, unknown
 from robo_datasets.loading import statistics_file
 from robo_datasets.loading.accumulator import Accumulator, FieldStatistics, name_dimensions
-from robo_datasets.loading.batches import batches
+from robo_datasets.loading.batching.batches import batches
 from robo_datasets.loading.layout import INDEX_KEYS, PAD_SUFFIX
-from robo_datasets.loading.transforms import Signature, apply, as_arrays
+from robo_datasets.loading.transforms.chain import Signature, apply, as_arrays
 from robo_datasets.loading.windows import Windows
 from robo_datasets.selection import EpisodeChoice, choose_fields
 from robo_datasets.store.dataset import Dataset, Request
@@ -147,7 +147,7 @@ def _runs(dataset: Dataset, positions: np.ndarray, name: str) -> Iterator[list[R
 def _pool_windows(windows: Windows, fields: Sequence[str] | None) -> dict[str, Accumulator]:
     numbers = windows if _needs_cameras(windows) else windows._without_images()
     first, stored = as_arrays(numbers[0]), windows._table.dataset.fields
-    passed_over = [*INDEX_KEYS, *(name for name, field in stored.items() if field.is_image)]
+    passed_over = [*INDEX_KEYS, *(name for name, field in stored.items() if field.is_camera)]
     steps = {
         name: (_step_shape(first, name, stored.get(name)), value.dtype)
         for name, value in first.items()
@@ -169,7 +169,7 @@ def _pool_windows(windows: Windows, fields: Sequence[str] | None) -> dict[str, A
 def _needs_cameras(windows: Windows) -> bool:
     """Tells whether the transforms fail without the cameras, or give other numbers than with made-up frames."""
     table, blind, rng = windows._table, windows._without_images(), np.random.default_rng(0)
-    cameras = [name for name in table.layout.offsets if table.dataset.fields[name].is_image]
+    cameras = [name for name in table.layout.offsets if table.dataset.fields[name].is_camera]
     if not (cameras and blind._stages):
         return False
     sample = Windows(blind._table)[0]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from robo_datasets.store import frames
+from robo_datasets.store.codecs import frames
 from robo_datasets.store.dataset import Dataset, Request, Run, decode_runs, encoded_frames
 from robo_datasets.store.fields import Field
 from robo_datasets.store.wire import Malformed
@@ -47,7 +47,7 @@ class _Plan:
 
     def deliver(self, runs: Sequence[Run]) -> None:
         field, out, rows = self._wanted.field, self._wanted.out, self._wanted.rows
-        if field.is_image:
+        if field.is_camera:
             decoded = rows[self._first_use]
             frames.decode_into(field, encoded_frames(runs), out, decoded)
             repeats = decoded[self._distinct] != rows

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from robo_datasets.errors import Error, SetupError, counted
 from robo_datasets.loading.layout import PAD_SUFFIX, Layout, Offsets, Pads
-from robo_datasets.store import images
+from robo_datasets.store.codecs import images
 from robo_datasets.store.fields import METADATA
 from robo_datasets.store.wire import Malformed
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from robo_datasets import files
 from robo_datasets.errors import SetupError, counted
-from robo_datasets.loading import transforms
 from robo_datasets.loading.episodes import position_of
 from robo_datasets.loading.layout import Layout, Offsets, Pads, whole_number
-from robo_datasets.loading.resize import BoundResize, Resize
 from robo_datasets.loading.table import Table
-from robo_datasets.loading.transforms import RandomTransform, Sample, Stage, Transform
+from robo_datasets.loading.transforms import chain
+from robo_datasets.loading.transforms.chain import RandomTransform, Sample, Stage, Transform
+from robo_datasets.loading.transforms.resize import BoundResize, Resize
 from robo_datasets.selection import EpisodeChoice
 from robo_datasets.store.dataset import Dataset
 
@@ -42,7 +42,7 @@ class Windows:
         self._table.read_into(np.array(numbers, np.int64), arrays)
         samples = ({name: array[row, ...] for name, array in arrays.items()} for row in range(len(numbers)))
         return [
-            transforms.apply(self._stages, sample, seed=0, epoch=0, window=number)
+            chain.apply(self._stages, sample, seed=0, epoch=0, window=number)
             for sample, number in zip(samples, numbers, strict=True)
         ]
 
@@ -68,7 +68,7 @@ class Windows:
         table = self._table
         resize = BoundResize(transform, {name: table.dataset.fields[name] for name in table.layout.offsets})
         if not self._stages:
-            cameras = [name for name, field in resize.stored.items() if field.is_image]
+            cameras = [name for name, field in resize.stored.items() if field.is_camera]
             names = resize.named(resize.stored, where="these windows")
             names = cameras if names is None else names
             if all(name in cameras and name not in table.frame_sizes for name in names):
@@ -87,7 +87,7 @@ class Windows:
     def _without_images(self) -> "Windows":
         """Returns the same windows and transforms, less the cameras and their resizing."""
         table = self._table
-        kept = {name: steps for name, steps in table.layout.offsets.items() if not table.dataset.fields[name].is_image}
+        kept = {name: steps for name, steps in table.layout.offsets.items() if not table.dataset.fields[name].is_camera}
         table = dataclasses.replace(table, layout=dataclasses.replace(table.layout, offsets=kept), frame_sizes={})
         return Windows(table, tuple(stage for stage in self._stages if not isinstance(stage.function, BoundResize)))
 

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
+import tomllib
 from upath import UPath
 
 from robo_datasets.building.formats import FormatBuilder

@@ -5,8 +5,8 @@ import re
 
 from upath import UPath
 
-from robo_datasets.sources import hdf5
 from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
+from robo_datasets.sources.io import hdf5
 from robo_datasets.sources.reader import Reader
 from robo_datasets.store.fields import METADATA
 

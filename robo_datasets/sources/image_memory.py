@@ -9,8 +9,8 @@ from upath import UPath
 
 from robo_datasets import limits, progress
 from robo_datasets.errors import Error, SetupError, counted, listed
-from robo_datasets.sources import hdf5
 from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
+from robo_datasets.sources.io import hdf5
 from robo_datasets.sources.reader import Reader
 
 _NAME = re.compile(r"\d+mem$", re.IGNORECASE)

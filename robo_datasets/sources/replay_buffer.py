@@ -11,10 +11,10 @@ from upath import UPath
 from robo_datasets import files, limits
 from robo_datasets.errors import Error, SetupError, listed
 from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut, Runs
+from robo_datasets.sources.io.zarr_array import METADATA_FILES, ZarrArray
+from robo_datasets.sources.io.zarr_tree import Tree
+from robo_datasets.sources.io.zips import open_zip
 from robo_datasets.sources.reader import Reader
-from robo_datasets.sources.zarr_array import METADATA_FILES, ZarrArray
-from robo_datasets.sources.zarr_tree import Tree
-from robo_datasets.sources.zips import open_zip
 
 _ENDS = "meta/episode_ends"
 _CONVERTED_BYTES = 2 << 20

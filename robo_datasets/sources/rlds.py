@@ -13,7 +13,8 @@ from robo_datasets import files, limits
 from robo_datasets.errors import SetupError, counted
 from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
 from robo_datasets.sources.reader import PerThread, Reader
-from robo_datasets.store import blocks, images, manifest, records, tfds_folder, wire
+from robo_datasets.store import manifest, records, tfds_folder, wire
+from robo_datasets.store.codecs import blocks, images
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import METADATA, STEPS, Field
 
@@ -95,7 +96,7 @@ class RldsReader(Reader):
         dataset, position = self._dataset(), int(episode.location[1])
         columns: dict[str, Any] = {}
         for name, field in dataset.fields.items():
-            read = _stored_frames if field.is_image else Dataset.read
+            read = _stored_frames if field.is_camera else Dataset.read
             lossy = ["an earlier build encoded it as JPEG"] if field.lossy else []
             columns[name] = _described(field, functools.partial(read, dataset, position, name), lossy=lossy)
         scalars = dataset.metadata(position)
@@ -147,7 +148,7 @@ def _column(field: Field, record: bytes, spans: dict[str, wire.Span]) -> Column:
         )
         return blocks.decode(field, data)
 
-    if not field.is_image:
+    if not field.is_camera:
         return _described(field, values)
 
     def frames() -> Iterator[bytes]:
@@ -161,10 +162,10 @@ def _column(field: Field, record: bytes, spans: dict[str, wire.Span]) -> Column:
 def _described(field: Field, values: Any, **notes: Any) -> Column:
     return Column(
         values,
-        kind="encoded" if field.is_image else "tensor",
+        kind="encoded" if field.is_camera else "tensor",
         source_name=field.source_name,
         names=field.names,
-        frame_dtype="float32" if field.is_image and field.dtype == "float32" else None,
+        frame_dtype="float32" if field.is_camera and field.dtype == "float32" else None,
         **notes,
     )
 

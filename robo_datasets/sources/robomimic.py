@@ -12,8 +12,9 @@ from upath import UPath
 
 from robo_datasets import limits, progress
 from robo_datasets.errors import Error, SetupError, counted, listed
-from robo_datasets.sources import hdf5, robomimic_file
+from robo_datasets.sources import robomimic_file
 from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
+from robo_datasets.sources.io import hdf5
 from robo_datasets.sources.reader import Reader
 from robo_datasets.store.fields import METADATA
 from robo_datasets.store.tfds_folder import free_name

@@ -8,7 +8,7 @@ import h5py
 
 from robo_datasets import files
 from robo_datasets.errors import Error, counted, listed
-from robo_datasets.sources import hdf5
+from robo_datasets.sources.io import hdf5
 
 _LIBERO_HZ = 20.0
 _HELD_OUT = ("valid", "val", "eval", "test")  # A demo in several masks goes to the first of them, never to train.

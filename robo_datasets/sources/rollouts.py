@@ -10,8 +10,8 @@ from upath import UPath
 
 from robo_datasets import files, limits
 from robo_datasets.errors import Error, SetupError, listed
-from robo_datasets.sources import npz
 from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
+from robo_datasets.sources.io import npz
 from robo_datasets.sources.reader import Reader
 
 _FIELDS = {

@@ -11,9 +11,10 @@ from upath import UPath
 from robo_datasets import files
 from robo_datasets.errors import Error, SetupError, unknown
 from robo_datasets.selection import EpisodeChoice, EpisodeRanges
-from robo_datasets.store import blocks, frames, index, locate, manifest, ranges
+from robo_datasets.store import index, locate, manifest, ranges
+from robo_datasets.store.codecs import blocks, frames
+from robo_datasets.store.codecs.packed import Packed
 from robo_datasets.store.fields import Field
-from robo_datasets.store.packed import Packed
 from robo_datasets.store.wire import Malformed
 
 Request = tuple[int, str, int, int]  # An episode's position, a field, and a start and stop step inside the episode.
@@ -43,7 +44,7 @@ def encoded_frames(runs: Sequence[Run]) -> Packed:
 
 def decode_runs(field: Field, runs: Sequence[Run]) -> np.ndarray:
     """Returns the steps of the runs, one after another."""
-    if field.is_image:
+    if field.is_camera:
         encoded = encoded_frames(runs)
         decoded = np.empty((len(encoded), *field.shape), field.dtype)
         frames.decode_into(field, encoded, decoded, np.arange(len(encoded)))

@@ -12,7 +12,7 @@ from robo_datasets.store.fields import Field
 
 def connector(field: Field) -> tfds.features.FeatureConnector:
     doc = field.doc or None
-    if field.is_image:
+    if field.is_camera:
         dtype = np.dtype(field.dtype).type
         return tfds.features.Image(shape=field.shape, dtype=dtype, encoding_format=field.encoding, doc=doc)
     if field.is_text and not field.shape:

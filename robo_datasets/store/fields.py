@@ -43,7 +43,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     lossy: bool = False  # Whether the build's own JPEG encoding changed the pixels.
 
     @property
-    def is_image(self) -> bool:
+    def is_camera(self) -> bool:
         return self.encoding in ("png", "jpeg")
 
     @property
@@ -52,7 +52,7 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_numeric(self) -> bool:
-        return not (self.is_image or self.is_text)
+        return not (self.is_camera or self.is_text)
 
     @property
     def array_dtype(self) -> np.dtype:
@@ -93,9 +93,9 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
         if not all(self.name.split("/")):
             raise Error(f"The field name {what} has an empty part. Rename it.")
         limits.check(f"levels in the name {what}", self.name.count("/") + 1, limits.NESTING)
-        if self.dtype not in DTYPES or min(self.shape, default=1) < 1 or (self.is_image and len(self.shape) != 3):
+        if self.dtype not in DTYPES or min(self.shape, default=1) < 1 or (self.is_camera and len(self.shape) != 3):
             raise Error(f"{what} is {self.describe()}, which cannot be stored. Leave it out with --fields.")
-        if self.is_image:
+        if self.is_camera:
             limits.check_frame(what, self.shape)
             limits.check(f"channels of {what}", self.shape[2], 4)
         else:

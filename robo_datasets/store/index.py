@@ -13,7 +13,8 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from robo_datasets.store import blocks, records, wire
+from robo_datasets.store import records, wire
+from robo_datasets.store.codecs import blocks
 from robo_datasets.store.fields import STEPS, Field
 from robo_datasets.store.manifest import Shard, index_name
 from robo_datasets.store.wire import Malformed

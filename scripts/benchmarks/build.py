@@ -35,8 +35,8 @@ def ours(source: str, data_dir: str, copies: int = 1, **options: Any) -> Figures
 
 def codecs_alone(source: str) -> Figures:
     """Decodes every image chunk once and encodes every frame, on all cores, and keeps nothing."""
-    from robo_datasets.sources import zarr_blosc
-    from robo_datasets.store import png_stream
+    from robo_datasets.sources.io import zarr_blosc
+    from robo_datasets.store.codecs import png_stream
 
     folder, kept = Path(source, "data/img"), threading.local()
     metadata = json.loads((folder / ".zarray").read_text())

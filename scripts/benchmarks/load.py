@@ -16,7 +16,7 @@ import numpy as np
 
 import robo_datasets as rd
 from benchmarks.harness import Bench, Figures, measure, own_peak_mb
-from robo_datasets.loading.threads import default_count
+from robo_datasets.loading.batching.threads import default_count
 
 BATCH = 32
 LENGTH = 16

@@ -13,10 +13,10 @@ from benchmarks import video
 from benchmarks.build import codecs_alone
 from benchmarks.harness import CORES, Figures
 from benchmarks.peer_jobs import BATCH_SIZE, JOBS, time_batches
-from robo_datasets.store import frames, images
+from robo_datasets.store.codecs import frames, images
+from robo_datasets.store.codecs.packed import Packed
 from robo_datasets.store.dataset import Dataset, encoded_frames
 from robo_datasets.store.fields import Field
-from robo_datasets.store.packed import Packed
 
 
 def build(job_name: str, source: str, folder: str) -> Figures:
@@ -62,7 +62,7 @@ def codecs(job_name: str, source: str, folder: str) -> Figures:
 
 
 def _camera(dataset: Dataset) -> Field:
-    [camera] = [field for field in dataset.fields.values() if field.is_image]
+    [camera] = [field for field in dataset.fields.values() if field.is_camera]
     return camera
 
 

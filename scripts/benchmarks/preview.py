@@ -8,7 +8,7 @@ from benchmarks.harness import Bench, Figures, measure
 
 def write_page(folder: str, output: str) -> Figures:
     start = time.perf_counter()  # Before the imports: the user waits for them too.
-    from robo_datasets.export.preview import write_preview
+    from robo_datasets.checking.preview.preview import write_preview
     from robo_datasets.store.dataset import Dataset
 
     write_preview(Dataset(folder), output)

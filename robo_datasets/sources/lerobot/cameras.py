@@ -11,10 +11,10 @@ import pyarrow as pa
 from robo_datasets import limits
 from robo_datasets.errors import Error
 from robo_datasets.sources.episode import Column
+from robo_datasets.sources.io.parquet import Parquet
+from robo_datasets.sources.io.video import Video
 from robo_datasets.sources.lerobot.info import Feature, convert
-from robo_datasets.sources.lerobot.parquet import Parquet
-from robo_datasets.sources.video import Video
-from robo_datasets.store import images
+from robo_datasets.store.codecs import images
 
 _DEPTH_BITS = 12
 _Metres = Annotated[float, msgspec.Meta(ge=0, le=1e6)]

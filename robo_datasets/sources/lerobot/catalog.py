@@ -9,9 +9,9 @@ import msgspec
 
 from robo_datasets import files, limits
 from robo_datasets.errors import Error, counted, listed
+from robo_datasets.sources.io.parquet import Parquet, is_text
 from robo_datasets.sources.lerobot.clips import Claim, Clip, share_out
 from robo_datasets.sources.lerobot.info import Info, convert, read_bytes
-from robo_datasets.sources.lerobot.parquet import Parquet, is_text
 from robo_datasets.sources.lerobot.repository import Repository
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]

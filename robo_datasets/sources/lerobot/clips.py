@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from robo_datasets.errors import Error, counted
-from robo_datasets.sources.video import Video
+from robo_datasets.sources.io.video import Video
 
 _OFF_FRAME = 1 / 3  # Of a frame. A start further than this from every frame shows that the times are not exact.
 

@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from robo_datasets.errors import Error, listed
 from robo_datasets.sources.episode import Column, LeftOut
+from robo_datasets.sources.io.parquet import Parquet, is_text, leaf_type
 from robo_datasets.sources.lerobot import cameras
 from robo_datasets.sources.lerobot.info import INSTRUCTION, Feature
-from robo_datasets.sources.lerobot.parquet import Parquet, is_text, leaf_type
 
 _VERDICTS = ("valid", "invalid")  # GR00T's datasets keep a reviewer's verdict in the table of tasks.
 

@@ -9,13 +9,13 @@ import numpy as np
 from robo_datasets import limits
 from robo_datasets.errors import Error, counted
 from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
+from robo_datasets.sources.io.parquet import Parquet
+from robo_datasets.sources.io.video import Video
 from robo_datasets.sources.lerobot import cameras, clips, columns
 from robo_datasets.sources.lerobot.catalog import Parts
 from robo_datasets.sources.lerobot.info import BOOKKEEPING, INSTRUCTION, Feature, Info
-from robo_datasets.sources.lerobot.parquet import Parquet
 from robo_datasets.sources.lerobot.repository import Repository
 from robo_datasets.sources.reader import PerThread, ReadOptions
-from robo_datasets.sources.video import Video
 
 T = TypeVar("T")
 

@@ -59,7 +59,7 @@ class LeRobotReader(Reader):
     def _open(self) -> Repository:
         if self.source.protocol != "hf":
             return Folder(self.source)
-        from robo_datasets.sources.lerobot.hub import Hub
+        from robo_datasets.sources.io.hub import Hub
 
         hub = Hub(str(self.source))
         if str(hub) != str(self.source):

@@ -1,0 +1,48 @@
+"""Decides whose fault a failure is: one episode's, or the whole build's."""
+
+import contextlib
+import errno
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+from robo_datasets.errors import Error, SetupError, describe
+from robo_datasets.sources.episode import EpisodeRef
+
+_LIBRARIES = (str(Path(__file__).parents[2]), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
+
+
+class BadEpisode(Error):
+    """A fault of one episode, which `skip_bad` passes over."""
+
+    def with_hint(self) -> Error:
+        return Error(f"{self} To build without the episodes that fail, pass --skip-bad.")
+
+
+@contextlib.contextmanager
+def blaming(episode: EpisodeRef) -> Iterator[None]:
+    """Turns whatever goes wrong with an episode's data into a `BadEpisode` that names the episode and its file."""
+    try:
+        yield
+    except (SetupError, BadEpisode):
+        raise
+    except Exception as error:
+        place = f"episode {episode.id!r}" + (f" ({episode.file})" if episode.file not in str(error) else "")
+        message = f"{place}: {describe(error)}"
+        if not isinstance(error, Error):
+            frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_LIBRARIES)]
+            message += f" (at {frames[-1].filename}:{frames[-1].lineno})." if frames else "."
+        raise (SetupError if _is_of_machine(error) else BadEpisode)(message) from error
+
+
+def _is_of_machine(error: Exception) -> bool:
+    """Tells a want of memory, room or network, for which skipping would drop good episodes."""
+    if isinstance(error, FileNotFoundError):
+        return False
+    packages = {type(each).__module__.partition(".")[0] for each in (error, error.__cause__)}
+    return (
+        isinstance(error, MemoryError | ConnectionError | TimeoutError | ImportError)
+        or getattr(error, "errno", None) in (errno.EMFILE, errno.ENOMEM, errno.ENOSPC)
+        or bool(packages & {"aiohttp", "botocore", "gcsfs"})
+    )

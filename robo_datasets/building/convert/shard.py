@@ -1,0 +1,175 @@
+"""A worker's job: read a shard's episodes, stream their records to a file, and leave a receipt."""
+
+import dataclasses
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+
+from robo_datasets import files
+from robo_datasets.building.convert import notes
+from robo_datasets.building.convert.episode import PreparedEpisode
+from robo_datasets.building.convert.faults import BadEpisode, blaming
+from robo_datasets.building.convert.plan import ShardPlan
+from robo_datasets.building.convert.spec import Spec
+from robo_datasets.building.output.workspace import Receipt, Workspace
+from robo_datasets.building.recipe import Recipe
+from robo_datasets.building.run.signals import Tick
+from robo_datasets.store import records, wire
+from robo_datasets.store.codecs import blocks
+from robo_datasets.store.fields import METADATA, STEPS
+from robo_datasets.store.index import IndexBuilder
+from robo_datasets.store.manifest import Note, Skipped
+
+RECORD_BYTES = 512 << 20  # A longer episode continues in the next record.
+
+
+@dataclasses.dataclass(frozen=True)
+class EncodedRecord:
+    first_step: int
+    steps: int
+    metadata: dict[str, object]
+    columns: dict[str, list[bytes]]  # Each step field's blocks.
+
+
+def encode_records(episode: PreparedEpisode, index: int, spec: Spec, tick: Tick) -> Iterator[EncodedRecord]:
+    """Encodes an episode column by column, holding one record's worth at a time."""
+    frames: dict[str, list[bytes]] = {name: [] for name in episode.cameras}
+
+    def record(start: int, stop: int, *, is_end: bool) -> EncodedRecord:
+        columns = {
+            field.name: frames[field.name]
+            if field.is_camera
+            else blocks.encode(field, episode.values(field.name, start, stop, is_end=is_end))
+            for field in spec.fields
+        }
+        return EncodedRecord(start, stop - start, episode.metadata(index, start), columns)
+
+    tensor_bytes = 2 + sum(tensor.step_bytes() for tensor in episode.tensors.values())
+    if not episode.cameras:
+        length, stride = episode.length or 0, max(1, RECORD_BYTES // tensor_bytes)
+        for start in range(0, length, stride):
+            yield record(start, min(start + stride, length), is_end=start + stride >= length)
+        return
+
+    start = steps = held = 0
+    for encoded in episode.together([camera.encoded() for camera in episode.cameras.values()]):
+        size = tensor_bytes + sum(map(len, encoded))
+        if held and held + size > RECORD_BYTES:
+            yield record(start, steps, is_end=False)
+            start, held = steps, 0
+            for column in frames.values():
+                column.clear()  # In place, so that the caller's reference to the record holds no memory either.
+        for column, frame in zip(frames.values(), encoded, strict=True):
+            column.append(blocks.tagged(frame))
+        steps, held = steps + 1, held + size
+        tick(0)
+    yield record(start, steps, is_end=True)
+
+
+class _ShardFile:
+    """Appends records to a file and to its index, and can take back those of an episode that fails half way."""
+
+    def __init__(self, stream: BinaryIO, spec: Spec) -> None:
+        self._stream, self._spec = stream, spec
+        self.index = IndexBuilder()
+        self.digest = hashlib.sha256()
+        self.commit()
+
+    def commit(self) -> None:
+        self._committed = (self._stream.tell(), len(self.index), self.digest.copy())
+
+    def roll_back(self) -> None:
+        position, count, digest = self._committed
+        self._stream.seek(position)
+        self._stream.truncate()
+        self.index.truncate(count)
+        self.digest = digest.copy()
+
+    def append(self, record: EncodedRecord, episode_index: int) -> None:
+        features = {STEPS + field.name: (field.wire, record.columns[field.name]) for field in self._spec.fields}
+        for field in self._spec.metadata:
+            value = np.array([record.metadata[field.name]], field.array_dtype)
+            features[METADATA + field.name] = (field.wire, blocks.encode(field, value))
+        pieces, starts = wire.example_pieces(features)
+        offset = self._stream.tell() + records.HEADER_BYTES
+        size, crc = records.write_record(self._write, pieces)
+        self.index.add(
+            offset=offset,
+            size=size,
+            crc=crc,
+            steps=record.steps,
+            episode=episode_index,
+            first_step=record.first_step,
+            metadata=record.metadata,
+            located=(
+                pair
+                for name, column in record.columns.items()
+                for pair in zip(
+                    itertools.accumulate(map(len, column), initial=starts[STEPS + name]), column, strict=False
+                )
+            ),
+        )
+
+    def _write(self, data: bytes) -> None:
+        self.digest.update(data)
+        self._stream.write(data)
+
+
+@dataclasses.dataclass(frozen=True)
+class ShardWriter:
+    """The pipeline's task. Running it twice on one shard is harmless: each attempt has files of its own."""
+
+    recipe: Recipe
+    spec: Spec
+    workspace: Workspace
+
+    def __call__(self, plan: ShardPlan, tick: Tick) -> None:
+        if self.workspace.has_receipt(plan.key):  # Some runners repeat finished work after losing a worker.
+            tick(plan.count)
+            return
+        shard_file, index_file = self.workspace.new_attempt(plan.key)
+        gathered: list[Note] = []
+        skipped, non_finite, lossy = [], Counter[str](), set[str]()
+        with files.staged(shard_file) as temporary, temporary.open("wb", buffering=1 << 20) as stream:
+            shard = _ShardFile(stream, self.spec)
+            for index, ref in plan.episodes():
+                tick(0)
+                try:
+                    with blaming(ref):
+                        episode = PreparedEpisode(self.recipe, ref)
+                        episode.conform(self.spec)
+                    encoded = encode_records(episode, index, self.spec, tick)
+                    while True:
+                        with blaming(ref):  # Not around the writing: a full disk is no fault of the episode.
+                            record = next(encoded, None)
+                        if record is None:
+                            break
+                        shard.append(record, index)
+                except BadEpisode as error:
+                    if not self.recipe.options.skip_bad:
+                        raise error.with_hint() from error
+                    shard.roll_back()
+                    skipped.append(Skipped(ref.id, index, str(error)))
+                else:
+                    shard.commit()
+                    gathered += episode.remarks.notes(ref.id)
+                    non_finite += episode.remarks.non_finite
+                    lossy |= episode.remarks.lossy_cameras
+                tick(1)
+            content, entry = shard.index.finish(
+                file=shard_file.name, size=stream.tell(), sha256=shard.digest.hexdigest()
+            )
+        files.write(index_file, content)
+        receipt = Receipt(
+            shard=entry,
+            index_file=index_file.name,
+            notes=notes.merge(gathered),
+            skipped=tuple(skipped),
+            non_finite=dict(non_finite),
+            lossy_cameras=tuple(sorted(lossy)),
+        )
+        self.workspace.write_receipt(plan.key, receipt)

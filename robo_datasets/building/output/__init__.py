@@ -1,0 +1,1 @@
+"""Keeps unfinished work, and publishes it."""

@@ -1,0 +1,1 @@
+"""Runs a task on threads, processes or a cluster."""

@@ -1,0 +1,1 @@
+"""Tells whether a dataset is whole and fit to train on."""

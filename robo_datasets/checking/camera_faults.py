@@ -1,0 +1,81 @@
+"""Looks for blank and frozen cameras in a bounded sample of the frames."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from PIL import Image
+
+from robo_datasets import progress
+from robo_datasets.store import roles
+from robo_datasets.store.dataset import Dataset
+from robo_datasets.store.fields import Field
+
+Fault = Literal["black", "blank", "partly blank", "frozen", "partly frozen"]
+
+FRAMES_PER_EPISODE = 12
+_MAX_FRAMES = 40_000
+_MAX_PIXELS = 3_000_000_000
+_THUMBNAIL_SIDE = 64
+_NOISE_LEVELS = 3  # What compression and sensor noise leave in a uint8 thumbnail.
+_MIN_FROZEN_STEPS = 10
+
+
+def sample(dataset: Dataset, episodes: Sequence[int]) -> list[int]:
+    """Returns the episodes to look at: all of them, or as many evenly spaced ones as the budget allows."""
+    cameras = roles.cameras(dataset)
+    if not cameras:
+        return list(episodes)
+    steps = min(_MAX_FRAMES // len(cameras), _MAX_PIXELS // sum(each.shape[0] * each.shape[1] for each in cameras))
+    return [episodes[number] for number in roles.spread(len(episodes), max(1, steps // FRAMES_PER_EPISODE))]
+
+
+def scan(dataset: Dataset, episodes: Sequence[int]) -> dict[tuple[str, Fault], list[int]]:
+    """Returns the episodes in which each camera has each fault."""
+    found = defaultdict(list)
+    cameras = roles.cameras(dataset)
+    for episode in progress.bar("Cameras", total=len(episodes), unit="episodes", over=episodes):
+        for camera in cameras:
+            if fault := _fault(dataset, episode, camera):
+                found[camera.name, fault].append(episode)
+    return found
+
+
+def _fault(dataset: Dataset, episode: int, camera: Field) -> Fault | None:
+    length = int(dataset.lengths[episode])
+    steps = roles.spread(length, FRAMES_PER_EPISODE)
+    if not steps:
+        return None
+    thumbnails = np.stack([_thumbnail(frame) for frame in roles.frames(dataset, episode, camera, steps)])
+    noise = _NOISE_LEVELS if camera.dtype == "uint8" else 0
+    planes = np.ascontiguousarray(thumbnails.transpose(0, 3, 1, 2))  # Reductions over a strided axis are slow.
+    is_blank = np.ptp(planes, axis=(2, 3)).max(axis=1) <= noise
+    if is_blank.all():
+        return "black" if np.abs(planes).max() <= noise else "blank"
+    if is_blank.any():
+        return "partly blank"
+    if len(steps) > 1 and np.ptp(planes, axis=0).max() <= noise:
+        return "frozen"
+    # A scene may well rest for a while, so a freeze in part of an episode must be long and exact.
+    for _, run in itertools.groupby(range(len(steps)), key=lambda number: planes[number].tobytes()):
+        held = [steps[number] for number in run]
+        if held[-1] - held[0] >= max(_MIN_FROZEN_STEPS, length // 4) and _moves(dataset, episode, held[0], held[-1]):
+            return "partly frozen"
+    return None
+
+
+def _thumbnail(frame: np.ndarray) -> np.ndarray:
+    """Shrinks a frame, averaging the noise out of colours and taking depth as it is."""
+    factor = max(1, min(frame.shape[:2]) // _THUMBNAIL_SIDE)
+    if frame.dtype == np.uint8 and frame.shape[2] == 3:
+        return np.asarray(Image.fromarray(frame).reduce(factor))
+    return np.nan_to_num(frame[::factor, ::factor].astype(np.float64), posinf=0, neginf=0)
+
+
+def _moves(dataset: Dataset, episode: int, start: int, stop: int) -> bool:
+    """Tells whether some dimension of the state covers a tenth of its range. True if there is no state to ask."""
+    states = [dataset.read(episode, field.name).astype(np.float64) for field in roles.states(dataset)]
+    with np.errstate(invalid="ignore"):
+        return not states or any((np.ptp(x[start:stop], axis=0) > np.ptp(x, axis=0) / 10).any() for x in states)

@@ -1,0 +1,1 @@
+"""Shows a dataset as a video, a contact sheet or a page."""

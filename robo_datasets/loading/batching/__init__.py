@@ -1,0 +1,1 @@
+"""Shuffles, caches and stacks windows."""

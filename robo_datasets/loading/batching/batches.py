@@ -1,0 +1,260 @@
+"""Shuffled, sharded and resumable batches of windows."""
+
+import dataclasses
+import functools
+import itertools
+import threading
+import warnings
+from collections.abc import Generator, Iterator
+from concurrent.futures import Executor
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from robo_datasets import files
+from robo_datasets.errors import SetupError, counted
+from robo_datasets.loading import order
+from robo_datasets.loading.batching import threads
+from robo_datasets.loading.batching.assembly import Part, assemble
+from robo_datasets.loading.batching.buffers import Buffers
+from robo_datasets.loading.batching.mix import Mix, Schedule
+from robo_datasets.loading.batching.pools import BlockStream, PoolPlan
+from robo_datasets.loading.batching.streams import Budget, Draw, GlobalStream, Share, Stream
+from robo_datasets.loading.layout import whole_number
+from robo_datasets.loading.table import Arrays
+from robo_datasets.loading.transforms import chain
+from robo_datasets.loading.windows import Windows
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+Shuffle = Literal["global", "block"] | None
+
+_BUCKET_FILLERS = 4  # At least; they mostly wait for the network.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Options:
+    batch_size: int
+    seed: int
+    epochs: int | None
+    start_step: int
+    rank: int
+    world_size: int
+    shuffle: Shuffle
+    drop_remainder: bool
+    workers: int
+    memory_budget: int
+
+
+class _Source:
+    """One set of windows under its part of the budget. Its cache outlives an iterator."""
+
+    def __init__(self, windows: Windows, budget: Budget, seed: int, options: _Options, *, epochs: int | None) -> None:
+        self.windows, self.budget, self.seed, self._epochs = windows, budget, seed, epochs
+        self.share = Share(len(windows), options.rank, options.world_size)
+        self.is_remote = not files.is_local(budget.table.dataset.shard_folder)
+        self._shuffled = options.shuffle is not None
+        self._fits = budget.needed_bytes <= budget.cache_bytes
+        self._plan = PoolPlan(budget, seed) if options.shuffle == "block" and not self._fits else None
+
+    def open(self, fillers: Executor | None) -> Stream:
+        if self._plan:
+            return BlockStream(self._plan, self.share, self._epochs, fillers)
+        revisits = self._shuffled or self._epochs != 1
+        cache = self.budget.cache if revisits else None
+        if cache and (self._fits or self.is_remote):
+            self.budget.fill(cache, fillers)  # A few large reads, in place of one for each window.
+        return GlobalStream(self.share, self.seed if self._shuffled else None, cache)
+
+    def part(self, draws: list[Draw], rows: range | list[int]) -> Part:
+        return Part(self.budget.table, self.windows._stages, self.seed, draws, rows)
+
+
+class Batches:
+    """An iterable of batches. Each iteration starts again from `start_step`, and gives the same ones.
+
+    A batch is a flat dict of arrays, [batch, ...], which stay the caller's for as long as it holds them.
+    """
+
+    def __init__(self, data: Windows | Mix, options: _Options) -> None:
+        self._data, self._options = data, options
+        self._steps, self._taken = _epoch_size(len(data), options)
+        self._sources = _sources(data, options)
+        self._stop_step = None if options.epochs is None else options.epochs * self._steps
+        if self._stop_step is not None and options.start_step > self._stop_step:
+            raise SetupError(
+                f"start_step={options.start_step:,} is past the {self._stop_step:,} steps of "
+                f"{counted(options.epochs or 0, 'epoch')}. Raise `epochs`, or resume with the run's own options."
+            )
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """Batches in one epoch, the same on every rank."""
+        return self._steps
+
+    def __len__(self) -> int:
+        if self._stop_step is None:
+            raise TypeError("With epochs=None the batches never end. Give `epochs`, or use `steps_per_epoch`.")
+        return self._stop_step - self._options.start_step
+
+    def __bool__(self) -> bool:
+        return self._stop_step != self._options.start_step
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, (self._data, self._options)  # Without the caches.
+
+    def __iter__(self) -> Generator[Arrays, None, None]:
+        count = self._options.workers
+        remote = any(source.is_remote for source in self._sources.values())
+        buffers, stopped = Buffers(spare=2 * count + 6), threading.Event()
+        with threads.pool(count) as workers, threads.pool(count and max(count, remote * _BUCKET_FILLERS)) as fillers:
+            streams = {number: source.open(fillers) for number, source in self._sources.items()}
+            jobs = (functools.partial(assemble, parts, buffers, stopped) for parts in self._parts(streams))
+            try:
+                yield from threads.in_order(jobs, workers, ahead=count + 3)
+            finally:
+                stopped.set()
+
+    def as_dataset(self) -> "tf.data.Dataset":
+        """Returns the same batches as a `tf.data.Dataset`, with static shapes and a known cardinality.
+
+        The batch dimension is unknown only if `drop_remainder=False` leaves a short batch. With `world_size` above 1,
+        `tf.distribute` is told not to shard it again.
+        """
+        from robo_datasets.loading.batching import tf_bridge
+
+        options, some = self._options, next(iter(self._sources.values()))
+        return tf_bridge.as_dataset(
+            self,
+            chain.signature(chain.as_arrays(some.windows[0])),
+            batch_size=options.batch_size if self._taken == self._steps * options.batch_size else None,
+            count=None if self._stop_step is None else len(self),
+            sharded=options.world_size > 1,
+        )
+
+    def _spans(self) -> Iterator[tuple[int, int, int]]:
+        """Yields each batch's epoch, and its start and stop in this rank's share."""
+        first, size = self._options.start_step, self._options.batch_size
+        for step in itertools.count(first) if self._stop_step is None else range(first, self._stop_step):
+            epoch, number = divmod(step, self._steps)
+            # Every batch leaves a window for each later one, so that a rank with one window less has no empty batch.
+            start, stop = (min(each * size, self._taken - self._steps + each) for each in (number, number + 1))
+            yield epoch, start, stop
+
+    def _parts(self, streams: dict[int, Stream]) -> Iterator[list[Part]]:
+        if isinstance(self._data, Windows):
+            for epoch, start, stop in self._spans():
+                yield [self._sources[0].part(streams[0].take(epoch, start, stop), range(stop - start))]
+            return
+        schedule = Schedule(self._data._weights, order.key("mix", self._options.seed, self._options.rank))
+        for epoch, start, stop in self._spans():
+            labels, given = schedule.take(epoch * self._taken + start, epoch * self._taken + stop)
+            yield [
+                self._mixed_part(number, streams[number], given[number], np.flatnonzero(labels == number).tolist())
+                for number in np.unique(labels).tolist()
+            ]
+
+    def _mixed_part(self, number: int, stream: Stream, position: int, rows: list[int]) -> Part:
+        """Continues a source of a mix, which runs through epochs of its own."""
+        source, stop = self._sources[number], position + len(rows)
+        size, draws = len(source.share), []
+        for epoch in range(position // size, -(-stop // size)):
+            draws += stream.take(epoch, max(position - epoch * size, 0), min(stop - epoch * size, size))
+        return source.part(draws, rows)
+
+
+def _epoch_size(total: int, options: _Options) -> tuple[int, int]:
+    """Returns the batches in an epoch, and the windows that this rank takes in it."""
+    size, ranks = options.batch_size, options.world_size
+    if total < (size * ranks if options.drop_remainder else ranks):
+        raise SetupError(
+            f"One step takes {size * ranks:,} windows (batch_size={size:,}, world_size={ranks:,}), and there are only "
+            f"{total:,}. Lower those{', or give drop_remainder=False' if total >= ranks else ''}."
+        )
+    if options.drop_remainder or size == 1:
+        if not options.drop_remainder and total % ranks:
+            warnings.warn(
+                f"With batch_size=1, {ranks} ranks get equally many batches only if each epoch leaves out "
+                f"{counted(total % ranks, 'window')}. Raise batch_size to get them all.",
+                stacklevel=4,
+            )
+        return total // (size * ranks), total // (size * ranks) * size
+    return -(-total // (size * ranks)), len(Share(total, options.rank, ranks))
+
+
+def _sources(data: Windows | Mix, options: _Options) -> dict[int, _Source]:
+    """Divides the budget among the sources that are drawn from: by need if all of them fit, else equally."""
+    budget = options.memory_budget
+    if isinstance(data, Windows):
+        return {0: _Source(data, Budget(data._table, budget), options.seed, options, epochs=options.epochs)}
+    drawn = {number: source for number, source in enumerate(data._sources) if data._weights[number]}
+    for number, source in drawn.items():
+        if len(source) < options.world_size:
+            raise SetupError(
+                f"Source {number} of the mix ({source._table.dataset.name}) has {counted(len(source), 'window')}, "
+                f"too few for world_size={options.world_size}. Leave it out."
+            )
+    needs = {number: Budget(source._table, budget).needed_bytes for number, source in drawn.items()}
+    parts = needs if sum(needs.values()) <= Budget.cached_part(budget) else dict.fromkeys(drawn, 1)
+    return {
+        number: _Source(
+            source,
+            Budget(source._table, budget * parts[number] // sum(parts.values())),
+            order.key("source", options.seed, number),
+            options,
+            epochs=None,
+        )
+        for number, source in drawn.items()
+    }
+
+
+def batches(
+    windows: Windows | Mix,
+    batch_size: int,
+    *,
+    seed: int = 0,
+    epochs: int | None = None,
+    start_step: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    shuffle: Shuffle = "global",
+    drop_remainder: bool = True,
+    workers: int | None = None,
+    memory_budget: float = 2 << 30,
+) -> Batches:
+    """Batches the result of `rd.windows` or `rd.mix`.
+
+    Args:
+        batch_size: Windows in one rank's batch.
+        seed: Fixes the order, which is new in each epoch, and the draws of `random_map`. Give all ranks the same.
+        epochs: Passes over the windows. None never ends.
+        start_step: Continues exactly as after this many batches, without reading them.
+        rank: Which of the `world_size` disjoint parts to take. All ranks get equally many batches.
+        shuffle: "global" permutes all the windows, whatever `workers` and `memory_budget` are. "block" shuffles within
+            pools of episodes sized by `memory_budget`, and is quicker on data that does not fit it. None keeps order.
+        drop_remainder: Leaves out the windows at the end of each epoch's order that do not fill a batch on every rank.
+        workers: Threads that read and transform; by default one a core, up to 8. With 0 the caller's thread does it.
+        memory_budget: Bytes for decoded steps. The batches in flight, `workers + 5` of them, come on top.
+    """
+    if not isinstance(windows, Windows | Mix):
+        raise SetupError(f"rd.batches takes the result of rd.windows or rd.mix, not {type(windows).__name__}.")
+    if shuffle not in ("global", "block", None):
+        raise SetupError(f"shuffle={shuffle!r} is not known. Give 'global', 'block' or None.")
+    if isinstance(memory_budget, float) and memory_budget.is_integer():
+        memory_budget = int(memory_budget)  # As in 4e9.
+    options = _Options(
+        batch_size=whole_number("batch_size", batch_size, least=1),
+        seed=whole_number("seed", seed, least=0),
+        epochs=None if epochs is None else whole_number("epochs", epochs, least=1),
+        start_step=whole_number("start_step", start_step, least=0),
+        rank=whole_number("rank", rank, least=0),
+        world_size=whole_number("world_size", world_size, least=1),
+        shuffle=shuffle,
+        drop_remainder=drop_remainder,
+        workers=threads.default_count() if workers is None else whole_number("workers", workers, least=0),
+        memory_budget=whole_number("memory_budget", memory_budget, least=0),
+    )
+    if rank >= world_size:
+        raise SetupError(f"rank={rank} is outside world_size={world_size}. Ranks count from 0.")
+    return Batches(windows, options)

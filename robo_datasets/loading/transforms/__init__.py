@@ -1,0 +1,1 @@
+"""What is applied to samples as they are loaded."""

@@ -1,0 +1,1 @@
+"""Safe access to untrusted HDF5, zarr, npz, parquet and video files, and to the hub."""

@@ -1,0 +1,245 @@
+"""Opens HDF5 files that cannot be trusted, and turns their arrays into columns.
+
+Reach every object through `get` or `arrays`, never by h5py's own indexing, which follows links into other files.
+No h5py object outlives `open_file`: a camera opens its file again when its frames are consumed.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+from upath import UPath
+
+from robo_datasets import files, limits
+from robo_datasets.errors import Error, SetupError
+from robo_datasets.sources.episode import Column, LeftOut
+from robo_datasets.store.codecs import images
+
+_SLAB_BYTES = 4 << 20
+_PROBED_FILES = 16
+_SMALLEST_SIDE = 16  # Of a picture with no channels last. A smaller array is likelier a grid of sensors.
+
+
+def find(source: UPath) -> list[tuple[str, str, str]]:
+    """Returns each HDF5 file's relative path without its suffix, its location and its fingerprint."""
+    found = files.find(source, ".hdf5", ".h5", ".hdf")
+    return [(name.rpartition(".")[0], location, mark) for name, location, mark in found]
+
+
+def matches(source: UPath, *, group: str, named: Callable[[str], object]) -> bool:
+    """Tells whether one of the first files has this top-level group, or none opens and one is `named` like it."""
+    probed, damaged = find(source)[:_PROBED_FILES], []
+    for name, location, _ in probed:
+        try:
+            with open_file(location) as root:
+                if isinstance(get(root, group), h5py.Group):
+                    return True
+        except SetupError:
+            raise
+        except Error:
+            damaged.append(name)
+    return len(damaged) == len(probed) and any(map(named, damaged))
+
+
+@contextlib.contextmanager
+def open_file(location: str) -> Iterator[h5py.File]:
+    """Opens a file or URL. Any fault found inside the block, by HDF5 or by us, gets the name of the file."""
+    with files.open_source(location, scattered=True) as stream:
+        try:
+            with h5py.File(stream, "r") as root:
+                yield root
+        except (SetupError, ConnectionError, TimeoutError, PermissionError):
+            raise
+        except Error as error:
+            raise Error(f"{location}: {error}") from None
+        except (OSError, KeyError, RuntimeError, OverflowError, TypeError, ValueError) as error:
+            raise Error(f"{location} is truncated, damaged or not HDF5 ({error}). Copy or record it again.") from error
+
+
+def get(group: h5py.Group, path: str) -> Any:
+    """Returns the group or array at `path`, or None. Links are followed only within the file."""
+    node, parts, followed = group, path.split("/"), 0
+    while parts:
+        part = parts.pop(0)
+        if part in ("", "."):
+            continue
+        link = node.get(part, getlink=True) if isinstance(node, h5py.Group) else None
+        if link is None:
+            return None
+        if isinstance(link, h5py.HardLink):
+            node = node[part]
+        elif not isinstance(link, h5py.SoftLink):
+            raise _leads_out(f"{node.name.rstrip('/')}/{part}", "a link to another file")
+        elif (followed := followed + 1) > limits.NESTING:
+            raise Error(f"the links at {path!r} form a cycle. Remove them.")
+        else:
+            node = node.file if link.path.startswith("/") else node
+            parts = link.path.split("/") + parts
+    if isinstance(node, h5py.Dataset) and (node.is_virtual or node.external):
+        raise _leads_out(node.name, "a virtual dataset" if node.is_virtual else "stored in another file")
+    return node
+
+
+def _leads_out(name: str, what: str) -> Error:
+    return Error(f"{name} is {what}, which is never followed. Copy its values into this file as a plain dataset.")
+
+
+def require(group: h5py.Group, path: str) -> h5py.Dataset:
+    """Returns the array at `path`, which must have a row for each step or episode."""
+    array = get(group, path)
+    if not isinstance(array, h5py.Dataset) or not array.shape:
+        raise Error(f"there is no array {group.name.rstrip('/')}/{path}. Record or export the file again.")
+    return array
+
+
+def arrays(group: h5py.Group, *, skip: Collection[str] = ()) -> dict[str, h5py.Dataset]:
+    """Returns every array below `group` by its relative path, sorted, without entering the paths in `skip`."""
+    found = {}
+    pending = [("", group, [group])]
+    visited = 0
+    while pending:
+        prefix, parent, above = pending.pop()
+        visited += len(parent)
+        limits.check(f"arrays and groups below {group.name}", visited, limits.FIELDS)
+        for name in parent:
+            if prefix + name in skip:
+                continue
+            node = get(parent, name)
+            if node is None:
+                raise Error(f"{parent.name}/{name} is a link to nothing. Remove it, or restore its target.")
+            if isinstance(node, h5py.Dataset):
+                found[prefix + name] = node
+            elif node in above:
+                raise Error(f"the links at {parent.name}/{name} form a cycle. Remove them.")
+            elif isinstance(node, h5py.Group):
+                pending.append((f"{prefix}{name}/", node, [*above, node]))
+    return dict(sorted(found.items()))
+
+
+def scalar(node: h5py.HLObject, attribute: str) -> Any:
+    """Returns an attribute that is one number or text as plain Python, and None for any other."""
+    value = node.attrs.get(attribute)
+    value = value.item() if isinstance(value, np.generic) else value
+    value = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
+    return value if isinstance(value, str | int | float) else None
+
+
+def read(array: h5py.Dataset, selection: Any = ()) -> np.ndarray:
+    """Reads numbers in this machine's byte order, or text as `str` objects. The whole array must be within limits."""
+    limits.check(f"bytes in {array.name}", array.nbytes, limits.CHUNK_BYTES)
+    _check_readable(array)
+    if h5py.check_string_dtype(array.dtype):
+        return np.asarray(array.asstr("utf-8", "surrogateescape")[selection], object)
+    return np.asarray(array[selection], array.dtype.newbyteorder("="))
+
+
+def slabs(array: h5py.Dataset, *prefix: int) -> Iterator[np.ndarray]:
+    """Yields `array[prefix]` a few rows at a time, in whole chunks so that none is decompressed twice."""
+    _check_readable(array)
+    axis = len(prefix)
+    unit = array.chunks[axis] if array.chunks else 1
+    unit_bytes = min(unit, array.shape[axis]) * math.prod(array.shape[axis + 1 :]) * array.dtype.itemsize
+    limits.check(f"bytes in one row of chunks of {array.name}", unit_bytes, limits.CHUNK_BYTES)
+    count = unit * max(1, _SLAB_BYTES // max(unit_bytes, 1)) if array.dtype != object else unit
+    for start in range(0, array.shape[axis], count):
+        yield array[(*prefix, slice(start, start + count))].astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def _check_readable(array: h5py.Dataset) -> None:
+    if not array.chunks:
+        return
+    limits.check(
+        f"bytes in a chunk of {array.name}", math.prod(array.chunks) * array.dtype.itemsize, limits.CHUNK_BYTES
+    )
+    settings = array.id.get_create_plist()
+    for code, *_ in map(settings.get_filter, range(settings.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            raise Error(
+                f"{array.name} is compressed with HDF5 filter {code}, which is not installed. "
+                "Set HDF5_PLUGIN_PATH to a folder that has it, such as that of the hdf5plugin package."
+            )
+
+
+def _is_written(array: h5py.Dataset) -> bool:
+    """Tells whether the file holds all of the array. HDF5 reads the rest as zeros, and reports nothing."""
+    if not array.chunks:
+        return array.id.get_storage_size() > 0 or not array.size
+    expected = math.prod(-(-side // chunk) for side, chunk in zip(array.shape, array.chunks, strict=True))
+    return bool(array.id.get_num_chunks() >= expected)
+
+
+def column(location: str, array: h5py.Dataset, *, key: str, wanted: bool, padded: bool = False) -> Column | LeftOut:
+    """Returns the column of the array that the source calls `key`: a camera's frames lazily, anything else whole.
+
+    An array that is not `wanted` is neither read nor checked. With `padded`, rows of bytes are JPEG or PNG files.
+    """
+    if not wanted:
+        return Column(tuple, source_name=key)
+    shape, dtype, name = array.shape, array.dtype, array.name
+    if not shape or 0 in shape[1:]:
+        return LeftOut("it holds no values for each step")
+    limits.check(f"steps in {name}", shape[0], limits.EPISODE_STEPS)
+    limits.check(f"bytes in one value of {name}", dtype.itemsize, limits.STEP_VALUES)
+    is_text, is_ragged = h5py.check_string_dtype(dtype), h5py.check_vlen_dtype(dtype) == np.uint8
+    if (padded and len(shape) == 2 and dtype == np.uint8) or (
+        len(shape) == 1 and shape[0] and (is_text or is_ragged) and images.format_of(bytes(array[0]))
+    ):
+        _check_frames_written(array)
+        return Column(lambda: _encoded_frames(location, name), kind="encoded", source_name=key)
+    if frame := _frame_shape(array):
+        limits.check_frame(name, frame)
+        _check_frames_written(array)
+        channels_first = frame[:2] != shape[1:3]
+        moved = ["channels moved from first to last"] if channels_first else []
+        return Column(
+            lambda: _frames(location, name, channels_first), kind="frames", source_name=key, conversions=moved
+        )
+    if not is_text and dtype.kind not in "biuf":
+        return LeftOut(f"its type, {dtype}, is neither numbers nor text")
+    limits.check(f"values in one step of {name}", math.prod(shape[1:]), limits.STEP_VALUES)
+    warnings = [] if _is_written(array) else ["all or part of it was never written, and holds HDF5's fill value"]
+    return Column(read(array), kind="tensor", source_name=key, warnings=warnings)
+
+
+def _frame_shape(array: h5py.Dataset) -> tuple[int, ...] | None:
+    """Returns [H, W, C] for an array of colour or depth pictures, and None for any other."""
+    match array.shape[1:] if array.dtype.name in ("uint8", "uint16") else ():
+        case (height, width, 1 | 3 | 4 as channels):
+            return height, width, channels
+        case (1 | 3 | 4 as channels, height, width) if min(height, width) >= _SMALLEST_SIDE:
+            return height, width, channels
+        case (height, width) if min(height, width) >= _SMALLEST_SIDE:
+            return height, width, 1
+    return None
+
+
+def _check_frames_written(array: h5py.Dataset) -> None:
+    if not _is_written(array):
+        raise Error(
+            f"some frames of {array.name} were never written, and would read as black. "
+            "Record the episode again, or leave the camera out with --fields."
+        )
+
+
+def _frames(location: str, name: str, channels_first: bool) -> Iterator[np.ndarray]:
+    with open_file(location) as root:
+        for slab in slabs(require(root, name)):
+            frames = np.moveaxis(slab, 1, 3) if channels_first else slab.reshape(*slab.shape[:3], -1)
+            yield from np.ascontiguousarray(frames)
+
+
+def _encoded_frames(location: str, name: str) -> Iterator[bytes]:
+    # Neither format ends in a zero, so the padding alone gives each length. ALOHA's own table of lengths cannot be
+    # used: nothing says which of its rows belongs to which camera.
+    with open_file(location) as root:
+        for step, row in enumerate(row for slab in slabs(require(root, name)) for row in slab):
+            frame = bytes(row).rstrip(b"\0")
+            if not (images.format_of(frame) and frame.endswith((b"\xff\xd9", b"IEND\xaeB`\x82"))):
+                raise Error(
+                    f"frame {step} of {name} is not a whole JPEG or PNG. "
+                    "Record the episode again, or leave the camera out with --fields."
+                )
+            yield frame

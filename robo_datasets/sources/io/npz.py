@@ -1,0 +1,83 @@
+"""Reads an untrusted npz file: headers first, nothing unpickled, and frames as a stream."""
+
+import contextlib
+import dataclasses
+import math
+import tokenize
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+
+from robo_datasets import files, limits
+from robo_datasets.errors import Error
+from robo_datasets.sources.io.zips import open_zip, zip_faults
+
+
+@dataclasses.dataclass(frozen=True)
+class NpzArray:
+    file: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fortran_order: bool
+    header_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> np.ndarray:
+        with self._opened() as stream:
+            limits.check(f"bytes in {self.name!r} of {self.file}", self.nbytes, limits.CHUNK_BYTES)
+            values = np.frombuffer(stream.read(self.nbytes), self.dtype)
+        return values.reshape(self.shape, order="F" if self.fortran_order else "C")
+
+    def rows(self) -> Iterator[np.ndarray]:
+        """Yields each row in turn. The archive's checksum is checked on reading the last."""
+        if self.fortran_order:
+            yield from self.read()
+            return
+        with self._opened() as stream:
+            for _ in range(self.shape[0]):
+                yield np.frombuffer(stream.read(self.nbytes // self.shape[0]), self.dtype).reshape(self.shape[1:])
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[IO[bytes]]:
+        with (
+            open_zip(files.path(self.file)) as archive,
+            zip_faults(self.file),
+            archive.open(f"{self.name}.npy") as stream,
+        ):
+            stream.read(self.header_bytes)
+            yield stream
+
+
+def arrays(file: str) -> dict[str, NpzArray]:
+    """Reads every array's header, and refuses pickled arrays and sizes that the archive does not bear out."""
+    found = {}
+    with open_zip(files.path(file)) as archive, zip_faults(file):
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        limits.check(f"arrays in {file}", len(members), limits.FIELDS)
+        for member in members:
+            name = member.filename.removesuffix(".npy")
+            with archive.open(member) as stream:
+                shape, fortran_order, dtype = _read_header(stream, where=f"{name!r} in {file}")
+                array = found[name] = NpzArray(file, name, shape, dtype, fortran_order, stream.tell())
+            if dtype.hasobject:
+                raise Error(f"{name!r} in {file} is a pickled array, which is never loaded. Save it as plain numbers.")
+            limits.check(f"bytes in {name!r} of {file}", array.nbytes, limits.ARCHIVE_BYTES)
+            if min(shape, default=0) < 0 or array.header_bytes + array.nbytes != member.file_size:
+                raise Error(
+                    f"{name!r} in {file} is truncated: it is not the {list(shape)} that it claims. Copy it again."
+                )
+    return found
+
+
+def _read_header(stream: IO[bytes], *, where: str) -> tuple[tuple[int, ...], bool, np.dtype]:
+    try:
+        if np.lib.format.read_magic(stream) != (1, 0):  # Later versions exist for huge structured types alone.
+            raise ValueError("its header is too long for plain numbers")
+        return np.lib.format.read_array_header_1_0(stream)
+    except (ValueError, SyntaxError, tokenize.TokenError) as error:
+        raise Error(f"{where} is not a NumPy array ({error}). Copy or record the file again.") from error

@@ -1,0 +1,146 @@
+"""Reads rows of an untrusted zarr array (format 2 or 3), each chunk once, and never takes absence for zeros."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from robo_datasets import files, limits
+from robo_datasets.errors import Error, SetupError
+from robo_datasets.sources.io import zarr_blosc, zarr_codecs
+from robo_datasets.sources.io.zarr_tree import Tree
+from robo_datasets.sources.reader import PerThread
+
+METADATA_FILES = (".zarray", "zarr.json")
+
+_METADATA_BYTES = 16 << 20
+_CHUNKS_ACROSS = 1 << 16  # That one row may be cut into.
+_SLAB_BYTES = 8 << 20  # Small chunks are decoded together, since each call into zarr costs a millisecond.
+
+
+class ZarrArray:
+    def __init__(self, tree: Tree, key: str, metadata_file: str, metadata: Any, *, allow_missing: bool) -> None:
+        self.key = key
+        self._tree, self._metadata_file, self._metadata = tree, metadata_file, metadata
+        self._allow_missing = allow_missing
+        self._cache = PerThread()
+        try:
+            self._read_layout(metadata)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise Error(f"{self}/{metadata_file} does not describe an array ({error!r}). Copy it again.") from error
+
+    @classmethod
+    def open(cls, tree: Tree, metadata_key: str, *, allow_missing: bool = False) -> "ZarrArray | None":
+        """Opens the array that a metadata file describes. Returns None if that is a group."""
+        key, _, file = metadata_key.rpartition("/")
+        metadata = files.parse_json(
+            tree.read(metadata_key, most=_METADATA_BYTES) or b"", where=f"{tree}/{metadata_key}"
+        )
+        if isinstance(metadata, dict) and metadata.get("node_type") == "group":
+            return None
+        return cls(tree, key, file, metadata, allow_missing=allow_missing)
+
+    def __str__(self) -> str:
+        return f"{self._tree}/{self.key}"
+
+    def _read_layout(self, metadata: Mapping[str, Any]) -> None:
+        if self._metadata_file == ".zarray":
+            chunks, dtype = metadata["chunks"], metadata["dtype"]
+            self._prefix, self._separator = "", metadata.get("dimension_separator") or "."
+        else:
+            chunks, dtype = metadata["chunk_grid"]["configuration"]["chunk_shape"], metadata["data_type"]
+            naming = metadata["chunk_key_encoding"]
+            is_new = naming["name"] == "default"
+            self._separator = naming.get("configuration", {}).get("separator", "/" if is_new else ".")
+            self._prefix = "c" + self._separator if is_new else ""
+        is_plain = isinstance(dtype, str) and dtype not in ("string", "bytes", "variable_length_bytes")
+        self.dtype = np.dtype(dtype if is_plain else object)
+        self.shape, self._chunks = tuple(map(int, metadata["shape"])), tuple(map(int, chunks))
+        if len(self.shape) != len(self._chunks) or min(self._chunks, default=1) < 1 or min(self.shape, default=0) < 0:
+            raise ValueError(f"shape {self.shape} in chunks of {self._chunks}")
+        if self._separator not in (".", "/"):
+            raise ValueError(f"separator {self._separator!r}")
+        self._grid = [-(-size // chunk) for size, chunk in zip(self.shape[1:], self._chunks[1:], strict=True)]
+        self._chunk_bytes = math.prod(self._chunks) * self.dtype.itemsize
+
+    def check(self) -> None:
+        """Refuses an array that is unsafe or too large to read. Reading must not come before this."""
+        for codec in zarr_codecs.unsafe(self._metadata):
+            raise SetupError(
+                f"{self} uses the codec {codec!r}, which is not read: a source is never unpickled. "
+                "Save it as plain numbers, or leave it out with --fields."
+            )
+        limits.check(f"chunks across one row of {self}", math.prod(self._grid), _CHUNKS_ACROSS)
+        limits.check(f"bytes in one chunk of {self}", self._chunk_bytes * math.prod(self._grid), limits.CHUNK_BYTES)
+
+    def survey(self, entries: Mapping[str, str], bounds: np.ndarray) -> Iterator[tuple[str, str | None]]:
+        """Yields, for the rows between each two bounds, a fingerprint, and the error if a chunk of them is absent."""
+        pattern = re.compile(rf"{re.escape(f'{self.key}/{self._prefix}')}(\d+)((?:{re.escape(self._separator)}\d+)*)")
+        found = sorted((int(m[1]), m[2], mark) for key, mark in entries.items() if (m := pattern.fullmatch(key)))
+        numbers = np.array([min(number, 2**62) for number, _, _ in found], np.int64)
+        rows, own = self._chunks[0], entries[f"{self.key}/{self._metadata_file}"]
+        for start, stop in itertools.pairwise(bounds.tolist()):
+            first, last = start // rows, -(-stop // rows)
+            low, high = np.searchsorted(numbers, [first, last])
+            absent = None
+            if high - low < (last - first) * math.prod(self._grid) and not self._allow_missing:
+                absent = next((key for key in self._keys(first, last) if f"{self.key}/{key}" not in entries), None)
+            yield repr((own, found[low:high])), absent and self._absent(absent)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        limits.check(f"values in one step of {self}", math.prod(self.shape[1:]), limits.STEP_VALUES)
+        size = (stop - start) * math.prod(self.shape[1:]) * self.dtype.itemsize
+        limits.check(f"bytes in one episode of {self}", size, limits.CHUNK_BYTES)
+        return np.concatenate([slab.copy() for slab in self.slabs(start, stop)])
+
+    def slabs(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """Yields runs of rows. Each is valid only until this thread asks the array for another."""
+        rows, cache = self._chunks[0], vars(self._cache)
+        while start < stop:
+            first, slab = cache.get("slab", (0, ()))
+            if not first <= start < first + len(slab):
+                cache.pop("slab", None)  # A failed decoding may leave the reused buffer half written.
+                first, slab = cache["slab"] = start // rows * rows, self._decode(start // rows, -(-stop // rows))
+            yield slab[start - first : stop - first]
+            start = first + len(slab)
+
+    def _decode(self, first: int, last: int) -> np.ndarray:
+        """Decodes the row of chunks numbered `first`, and perhaps more of those before `last`."""
+        is_fast = zarr_blosc.applies(self._metadata)
+        together = 1 if is_fast else max(1, _SLAB_BYTES // max(1, self._chunk_bytes * math.prod(self._grid)))
+        last = min(last, first + min(together, 4096))
+        chunks = {}
+        for key in self._keys(first, last):
+            content = self._tree.read(f"{self.key}/{key}", most=2 * self._chunk_bytes + zarr_codecs.SLACK_BYTES)
+            if content == b"":  # zarr would take an empty shard for an absent one.
+                raise Error(f"{self}: the chunk {key} is truncated to nothing. Copy the source again.")
+            if content is not None:
+                chunks[key] = content
+            elif not self._allow_missing:
+                raise Error(self._absent(key))
+        try:
+            if is_fast and chunks:
+                return zarr_blosc.decode(self._metadata, next(iter(chunks.values())), vars(self._cache))
+            rows = slice(first * self._chunks[0], last * self._chunks[0])
+            return zarr_codecs.read_rows(self._metadata, chunks, rows, self._chunk_bytes)
+        except MemoryError:
+            raise
+        except Exception as error:  # Each codec has errors of its own.
+            raise Error(
+                f"{self}: the chunk {next(iter(chunks), '')}{' or one just after it' if len(chunks) > 1 else ''} is "
+                f"truncated or damaged ({error}). Copy the source again."
+            ) from error
+
+    def _keys(self, first: int, last: int) -> Iterator[str]:
+        for number in range(first, last):
+            for across in itertools.product(*map(range, self._grid)):
+                yield self._prefix + self._separator.join(map(str, (number, *across)))
+
+    def _absent(self, key: str) -> str:
+        return (
+            f"the chunk {self}/{key} is missing. Copy the source again; or, if it was written by zarr 3, which leaves "
+            "out chunks that are all zero, pass --allow-missing-chunks."
+        )

@@ -1,0 +1,1 @@
+"""How a field's steps become bytes and blocks, and come back."""

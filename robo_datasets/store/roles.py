@@ -1,0 +1,115 @@
+"""Which fields are cameras, actions, state and the instruction, in our datasets and in other writers' RLDS."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from robo_datasets.selection import covers
+from robo_datasets.store.dataset import Dataset
+from robo_datasets.store.fields import Field
+
+ASSUMED_RATE_HZ = 10.0  # For playing a dataset that states no rate.
+MAX_DIMENSIONS = 256  # A wider field is an embedding or a point cloud, not a vector of named quantities.
+BOUNDARY_FLAGS = ("is_first", "is_last")
+
+_BOOKKEEPING = frozenset(
+    [*BOUNDARY_FLAGS, "is_terminal", "reward", "discount", "timestamp", "frame_number", "next.done", "next.success"]
+)
+_PIECE_BYTES = 16 << 20
+_MAX_PLOTS = 12
+
+
+def is_signal(field: Field) -> bool:
+    """Tells a field about the robot from one about the recording, which may rightly be constant or sparse."""
+    return field.name not in _BOOKKEEPING
+
+
+def is_camera(field: Field) -> bool:
+    """Tells images, and the plain tensors in which some writers keep pixels or depth."""
+    if not field.is_numeric:
+        return field.is_camera
+    is_grid = len(field.shape) >= 2 and min(field.shape[:2]) >= 8 and field.shape[2:] in ((), (1,), (3,))
+    return is_grid and (field.dtype == "uint8" or "depth" in field.name.lower())
+
+
+def cameras(dataset: Dataset) -> list[Field]:
+    return [field for field in dataset.fields.values() if is_camera(field)]
+
+
+def numbers(dataset: Dataset) -> list[Field]:
+    return [field for field in dataset.fields.values() if field.is_numeric and not is_camera(field)]
+
+
+def actions(dataset: Dataset) -> list[Field]:
+    """Returns `action`, or the parts of a nested one."""
+    return [field for field in numbers(dataset) if covers("action", field.name)]
+
+
+def states(dataset: Dataset) -> list[Field]:
+    """Returns `observation/state`, or failing that every vector under `observation`."""
+    observed = [field for field in vectors(dataset) if covers("observation", field.name)]
+    return [field for field in observed if covers("observation/state", field.name)] or observed
+
+
+def vectors(dataset: Dataset) -> list[Field]:
+    """Returns the fields to take dimension by dimension: actions, the state, other observations, the rest."""
+    groups = ("action", "observation/state", "observation")
+    found = [field for field in numbers(dataset) if field.size <= MAX_DIMENSIONS and field.name not in BOUNDARY_FLAGS]
+    return sorted(found, key=lambda field: [not covers(group, field.name) for group in groups])
+
+
+def plotted(dataset: Dataset) -> list[Field]:
+    """Returns the fields that get a plot beside the cameras."""
+    return [field for field in vectors(dataset) if is_signal(field) or field.name == "reward"][:_MAX_PLOTS]
+
+
+def labels(field: Field) -> list[str]:
+    """Returns a distinct name for each dimension of the flattened field: its own, or else its position."""
+    if not field.names or len(field.names) != field.size or not all(field.names):
+        return [",".join(map(str, position)) or field.name.rpartition("/")[2] for position in np.ndindex(field.shape)]
+    is_distinct = len(set(field.names)) == field.size
+    return [name if is_distinct else f"{name}_{position}" for position, name in enumerate(field.names)]
+
+
+def instructions(dataset: Dataset, episode: int) -> list[tuple[int, str]]:
+    """Returns the first step and the text of each stretch of an episode that has one instruction."""
+    texts = [name for name, field in dataset.fields.items() if field.is_text and field.size == 1]
+    names = [name for name in texts if "instruction" in name or name == "task"]
+    if not names:
+        return []
+    column = dataset.read(episode, min(names, key=len)).ravel()
+    return [(step, printable(text)) for step, text in enumerate(column) if step == 0 or text != column[step - 1]]
+
+
+def printable(text: str) -> str:
+    """Replaces the bytes that were not UTF-8 in stored text."""
+    return text.encode(errors="replace").decode()
+
+
+def playback_hz(dataset: Dataset) -> float:
+    return dataset.manifest.rate_hz or ASSUMED_RATE_HZ
+
+
+def spread(count: int, most: int) -> list[int]:
+    """Returns up to `most` evenly spaced numbers below `count`, from the first to the last."""
+    return [int(number) for number in np.linspace(0, count - 1, min(count, most)).round()]
+
+
+def pieces(dataset: Dataset, episode: int, camera: Field) -> Iterator[tuple[int, int]]:
+    """Cuts a camera's frames into (start, stop) runs, each of which is small once decoded."""
+    length, size = int(dataset.lengths[episode]), _piece_steps(camera)
+    return ((start, min(start + size, length)) for start in range(0, length, size))
+
+
+def frames(dataset: Dataset, episode: int, camera: Field, steps: Sequence[int]) -> Iterator[np.ndarray]:
+    """Yields a camera's frames at `steps` as [H, W, C], decoding a few at a time."""
+    size = _piece_steps(camera)
+    for first in range(0, len(steps), size):
+        for frame in dataset.read_many(
+            [(episode, camera.name, step, step + 1) for step in steps[first : first + size]]
+        ):
+            yield np.atleast_3d(frame[0])
+
+
+def _piece_steps(field: Field) -> int:
+    return max(1, _PIECE_BYTES // (field.size * np.dtype(field.dtype).itemsize))

@@ -1,0 +1,268 @@
+import importlib
+import os
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toy
+
+import robo_datasets as rd
+from robo_datasets.building import code_identity, latents
+from robo_datasets.store.dataset import Dataset
+
+MU, LOGVAR = "observation/mu", "observation/logvar"
+PROCESSES = {"workers": 2, "beam_pipeline_options": "direct_running_mode=multi_processing"}
+
+
+def corners(frames):
+    assert frames.dtype == np.float32
+    return frames[:, 0, 0], -frames[:, -1, -1]
+
+
+def scaled(weights):
+    return lambda frames: (frames[:, 0, 0] * weights[0], frames[:, 0, 0] * weights[(frames[:, :1, 0, 0] == 1) * 1])
+
+
+def flat(*levels):
+    """An episode of one grey for each level."""
+    return [{"observation/image": np.full((3, 8, 8, 3), level, np.uint8)} for level in levels]
+
+
+def shards(builder):
+    return [file.read_bytes() for file in sorted(Path(builder.data_dir).glob("*.tfrecord*"))]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    episodes = []
+    for index, steps in enumerate([5, 4, 1, 300, 7]):
+        episode = toy.episode(steps, index)
+        episode["action"] = rd.Column(episode["action"], names=["x", "y"], source_name="act")
+        episode["observation/depth"] = rd.Column(np.full((steps, 4, 4, 1), 60_000 + index, np.uint16), kind="frames")
+        episode["is_last"] = np.zeros(steps, bool)
+        episode["track_tiles"] = np.full(steps, 300, np.uint16)
+        episode["timestamp"] = 1.7e9 + np.arange(steps) / 8
+        episode["language_instruction"] = f"tâche {index}"
+        episodes.append({**episode, "episode_metadata/operator": "ab"[index % 2], "episode_metadata/ok": index > 2})
+    del episodes[1]["action"]  # Skipped, which leaves a gap in the indices.
+    splits = ["train", "train", "val", "test", "train"]
+    data_dir = tmp_path_factory.mktemp("encode")
+    return toy.build(data_dir, episodes, splits=splits, rate_hz=3.75, eval_split_name="val", skip_bad=True)
+
+
+def test_only_the_frames_change(source, tmp_path):
+    folder = rd.encode(source, encoder=corners, name="latents", data_dir=tmp_path).data_dir
+    for split in ("train", "val", "test"):
+        for old, new in zip(toy.read_with_tfds(source, split), toy.read_with_tfds(folder, split), strict=True):
+            frames = old.pop("observation/image").astype(np.float32) / 255
+            old[MU], old[LOGVAR] = corners(frames)
+            assert new.keys() == old.keys()
+            for name in old:
+                np.testing.assert_array_equal(new[name], old[name], err_msg=name, strict=True)
+    old, new = Dataset(source), Dataset(folder)
+    assert new.episode_indices.tolist() == [0, 2, 3, 4] and new.manifest.rate_hz == 3.75
+    assert set(old.manifest.fields) - set(new.manifest.fields) == {old.fields["observation/image"]}
+    assert new.manifest.metadata_fields == old.manifest.metadata_fields
+    rd.verify(folder)
+
+
+def test_a_keras_file_is_loaded_once_and_known_by_its_content(source, tmp_path, cli, monkeypatch):
+    import keras
+
+    frames = keras.Input((8, 12, 3))
+    model = keras.Model(frames, [keras.layers.Dense(4)(keras.layers.Flatten()(frames)) for _ in range(2)])
+    model.save(tmp_path / "vae é.keras")
+    loads, load = [], keras.saving.load_model
+    monkeypatch.setattr(keras.saving, "load_model", lambda *a, **k: loads.append(1) or load(*a, **k))
+    command = ("encode", source, "--encoder", tmp_path / "vae é.keras", "--name", "latents", "--data-dir", tmp_path)
+    cli(*command, "--workers", 2)
+    assert loads == [1]
+    old, new = Dataset(source), Dataset("latents", tmp_path)
+    for name, expected in zip((MU, LOGVAR), model(old.read(2, "observation/image") / 255), strict=True):
+        np.testing.assert_allclose(new.read(2, name), expected, atol=1e-5)
+
+    assert "already built" in cli(*command).output
+    before = code_identity.digest(lambda frames: model(frames))
+    model.set_weights([weights + 1 for weights in model.get_weights()])
+    assert code_identity.digest(lambda frames: model(frames)) != before
+    model.save(tmp_path / "vae é.keras")
+    assert "another encoder" in cli(*command, status=1).stderr
+
+
+def test_a_keras_file_cannot_run_code(source, tmp_path):
+    import keras
+
+    marker = str(tmp_path / "ran")
+    frames = keras.Input((8, 12, 3))
+    mu = keras.layers.Lambda(lambda x, marker=marker: open(marker, "w").close() or x[:, 0, 0], (3,))(frames)
+    keras.Model(frames, [mu, mu]).save(tmp_path / "lambda.keras")
+    Path(marker).unlink(missing_ok=True)
+    with pytest.raises(rd.Error, match="lambda.keras does not load .* safe mode"):
+        rd.encode(source, encoder=tmp_path / "lambda.keras", name="latents", data_dir=tmp_path)
+    assert not os.path.exists(marker)
+
+
+def test_a_module_is_loaded_once_in_each_process_with_the_same_result(source, tmp_path, monkeypatch):
+    (tmp_path / "my_vae.py").write_text(
+        "import functools, os\n"
+        "@functools.cache\n"
+        "def load():\n"
+        f"    print(os.getpid(), file=open({str(tmp_path / 'loads')!r}, 'a'), flush=True)\n"
+        "    return 2\n"
+        "def encode(frames):\n"
+        "    return frames[:, 0, 0] * load(), frames[:, 1, 1]\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    built = [
+        rd.encode(source, encoder="my_vae:encode", name=name, data_dir=tmp_path, **options)
+        for name, options in (("threads", {}), ("processes", PROCESSES))
+    ]
+    assert shards(built[0]) == shards(built[1]) != []
+    loads = (tmp_path / "loads").read_text().split()
+    assert 2 <= len(loads) == len(set(loads)) <= 3
+
+
+def test_threads_never_call_the_encoder_together(source, tmp_path):
+    busy = threading.Lock()
+
+    def exclusive(frames):
+        assert busy.acquire(blocking=False)
+        threading.Event().wait(0.02)
+        busy.release()
+        return corners(frames)
+
+    assert (
+        len(Dataset(rd.encode(source, encoder=exclusive, name="latents", data_dir=tmp_path, workers=3).data_dir)) == 4
+    )
+
+
+def test_changed_weights_reuse_no_shard_even_where_the_first_frames_agree(tmp_path, capsys):
+    folder = toy.build(tmp_path, flat(0, 255, 255))
+
+    def encode(*weights, **options):
+        built = rd.encode(folder, encoder=scaled(np.array(weights)), name="z", data_dir=tmp_path, workers=1, **options)
+        return Dataset(built.data_dir).read(1, LOGVAR)[0, 0]
+
+    assert encode(1, 2) == encode(1, 2) == 2
+    assert "already built" in capsys.readouterr().out
+    with pytest.raises(rd.Error, match="another encoder"):
+        encode(1, 3)
+    assert encode(1, 3, overwrite=True) == 3
+
+
+def test_a_failed_run_resumes_only_with_the_same_encoder(tmp_path, capsys, monkeypatch):
+    folder = toy.build(tmp_path, flat(*range(1, 9)))
+    (tmp_path / "weight").write_text("1")
+    run = latents.EncodedDataset._latents
+
+    def from_file(frames):
+        return (frames[:, 0, 0] * float((tmp_path / "weight").read_text()),) * 2
+
+    def encode(fail):
+        with monkeypatch.context() as patch:
+            calls = iter(range(5))
+            patch.setattr(latents.EncodedDataset, "_latents", lambda *a: (not fail or next(calls), run(*a))[1])
+            return rd.encode(folder, encoder=from_file, name="z", data_dir=tmp_path, workers=1, overwrite=True)
+
+    for weight, resumes in (("1", True), ("255", False)):
+        with pytest.raises(rd.Error):
+            encode(fail=True)
+        (tmp_path / "weight").write_text(weight)
+        built = Dataset(encode(fail=False).data_dir)
+        assert ("Resuming" in capsys.readouterr().err) == resumes
+    assert [built.read(episode, MU)[0, 0] for episode in range(8)] == pytest.approx(range(1, 9))
+
+
+def test_identity_follows_globals_and_methods_and_repeats_in_another_process(tmp_path, run, monkeypatch):
+    (tmp_path / "held_settings.py").write_text("gain = 1")
+    (tmp_path / "held_vae.py").write_text(
+        "import held_settings, numpy as np\n"
+        "class Model:\n"
+        "    def __init__(self): self.weights, self.me = {'w': np.ones(3)}, self\n"
+        "    def run(self, x): return x in {'a', 'b', 'c'}, self.weights, held_settings.gain\n"
+        "model = Model()\n"
+        "def encode(frames): return [model.run(frame) for frame in frames]\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("held_vae")
+    digests = [code_identity.digest(module.encode)]
+    code = f"import held_vae, {code_identity.__name__} as i; print(i.digest(held_vae.encode))"
+    assert run("python", "-c", code, cwd=tmp_path).stdout.split() == digests
+    module.model.weights["w"][2] = 5
+    digests.append(code_identity.digest(module.encode))
+    module.held_settings.gain = 2
+    digests.append(code_identity.digest(module.encode))
+    module.Model.run = lambda self, x: None
+    assert len({*digests, code_identity.digest(module.encode)}) == 4
+
+
+@pytest.mark.parametrize(
+    ("encoder", "message"),
+    [
+        (lambda x: x[:, 0, 0], r"shape \[3, 3\]\. It must return \(mu, logvar\), each \[3, Z\]"),
+        (lambda x: (x[1:, 0, 0],) * 2, r"\[2, 3\], \[2, 3\].*each \[3, Z\]"),
+        (lambda x: (x[:, 0, 0], x[:, 0, 0, :2]), r"\[3, 3\], \[3, 2\]"),
+        (lambda x: (x[:, 0],) * 2, r"\[3, 8, 3\], \[3, 8, 3\]"),
+        (lambda x: {"z": x}, "returned a dict"),
+        (lambda x: (x[:, 0, 0, : 2 + int(x.max())],) * 2, "episode 1 .*3 wide, but 2 wide"),
+        (lambda x: (x[:, 0, 0], np.where(x[:, 0, 0] == 1, np.nan, 0)), r"episode 1 \('episode_1'\).*NaN .* logvar"),
+        (lambda x: x[9], "episode 0 .*failed with IndexError"),
+        ("absent.keras", "No encoder at"),
+        ("absent_module:encode", "Cannot import"),
+        ("math:pi", "not a function"),
+        ("weights.h5", "Cannot read"),
+    ],
+)
+def test_a_bad_encoder_is_named_and_builds_nothing(tmp_path, encoder, message):
+    with pytest.raises(rd.Error, match=message):
+        rd.encode(toy.build(tmp_path, flat(0, 255)), encoder=encoder, name="latents", data_dir=tmp_path)
+    assert not list(tmp_path.glob("latents/*/dataset_info.json"))
+
+
+def test_one_of_several_cameras_is_chosen_and_the_others_are_copied(tmp_path):
+    episode = {**toy.episode(4), "observation/wrist": toy.episode(4, seed=1)["observation/image"]}
+    old = Dataset(toy.build(tmp_path, [episode], image_format="jpeg"))
+    options = {"encoder": corners, "name": "latents", "data_dir": tmp_path}
+    for camera, message in ((None, "several cameras.*--camera"), ("wirst", "observation/wrist")):
+        with pytest.raises(rd.Error, match=message):
+            rd.encode("toy", camera=camera, **options)
+    new = Dataset(rd.encode("toy", camera="wrist", **options).data_dir)
+    np.testing.assert_allclose(new.read(0, MU) * 255, old.read(0, "observation/wrist")[:, 0, 0], rtol=1e-6)
+    assert new.read_encoded(0, "observation/image") == old.read_encoded(0, "observation/image")
+    assert "observation/wrist" not in new.fields
+
+
+def test_the_frames_cannot_be_overwritten_and_must_exist(source, tmp_path):
+    with pytest.raises(rd.Error, match="holds the frames"):
+        rd.encode(source, encoder=corners, name="toy", data_dir=source.parents[1], overwrite=True)
+    with pytest.raises(rd.Error, match="no camera"):
+        rd.encode(toy.build(tmp_path, [{"action": np.ones(2)}]), encoder=corners, name="z", data_dir=tmp_path)
+
+
+def test_the_world_model_script_goes_the_whole_way(tmp_path, capsys, monkeypatch):
+    from PIL import Image
+
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    folder = toy.build(tmp_path, [toy.episode(70, seed, size=(16, 20)) for seed in (0, 1)], splits=["train", "eval"])
+    arguments = [str(folder), "--vae-steps", "2", "--rnn-steps", "2", "-o", str(tmp_path / "run")]
+    importlib.import_module("train_world_model").main(arguments)
+
+    mu = Dataset("latents", tmp_path / "run").read(1, MU)
+    assert f"repeating the last latent: {np.square(np.diff(mu, axis=0))[7:].mean():.6f}" in capsys.readouterr().out
+    picture = np.asarray(Image.open(tmp_path / "run/dream.png"))
+    assert picture.shape == (3 * 16, 13 * 20, 3)
+    np.testing.assert_array_equal(picture[:16, -20:], Dataset(folder).read(1, "observation/image")[31])
+
+
+def test_a_damaged_source_is_not_met_with_an_option_that_encode_lacks(tmp_path):
+    folder = toy.build(tmp_path, [toy.episode(20), toy.episode(20, 1)], num_shards=2)
+    shard = max(folder.glob("*.tfrecord-*"))
+    data = bytearray(shard.read_bytes())
+    data[len(data) // 2] ^= 1
+    shard.write_bytes(data)
+    with pytest.raises(rd.Error, match="no longer matches the index") as refusal:
+        rd.encode(folder, encoder=corners, name="latents", data_dir=tmp_path, workers=1)
+    assert "--skip-bad" not in str(refusal.value)

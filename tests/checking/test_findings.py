@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+import toy
+
+from robo_datasets.checking import camera_faults, survey
+from robo_datasets.checking.findings import find
+from robo_datasets.store.dataset import Dataset
+
+
+def findings(tmp_path, episodes, **options):
+    return find(Dataset(toy.build(tmp_path, episodes, **options)))
+
+
+def brief(found):
+    return {(each.kind, each.field, each.episodes) for each in found}
+
+
+def healthy(count=6, steps=48):
+    return [toy.episode(steps, seed) for seed in range(count)]
+
+
+def test_a_healthy_dataset_has_no_findings(tmp_path):
+    episodes = [*healthy(), toy.episode(1, seed=9)]
+    for episode in episodes:
+        steps = len(episode["action"])
+        episode |= {"reward": np.zeros(steps, np.float32), "observation/gripper": np.zeros(steps, np.float32)}
+    episodes[0]["observation/gripper"][5] = 1  # A switch that is seldom on.
+    episodes[1]["observation/image"][:30] = episodes[1]["observation/image"][0]  # The robot and the scene rest.
+    episodes[1]["observation/state"][:30] = 0
+    assert findings(tmp_path, episodes) == []
+
+
+def test_each_camera_fault_names_its_episodes(tmp_path):
+    episodes = healthy()
+    frames = [episode["observation/image"] for episode in episodes]
+    frames[0][:] = frames[0] % 3  # A lens cap leaves noise.
+    frames[1][:] = (0, 200, 0)
+    frames[2][20:] = 0
+    frames[3][:] = frames[3][0] // 2 + frames[3] % 2
+    frames[4][24:] = frames[4][24]
+    assert {each.episodes: (each.kind, each.text) for each in findings(tmp_path, episodes)} == {
+        (0,): ("blank", "observation/image is black in 1 of 6 episodes."),
+        (1,): ("blank", "observation/image shows one flat colour in 1 of 6 episodes."),
+        (2,): ("blank", "observation/image has blank frames in 1 of 6 episodes."),
+        (3,): ("frozen", "observation/image shows one unchanging picture in 1 of 6 episodes."),
+        (4,): ("frozen", "observation/image holds one picture for a quarter or more of the steps in 1 of 6 episodes."),
+    }
+
+
+def test_constants_and_nan_are_found(tmp_path):
+    episodes = healthy()
+    for episode in episodes:
+        episode["action"][:, 1] = 0.5
+        episode["embedding"] = np.zeros((48, 300), np.float32)
+    episodes[3]["observation/state"][7] = [np.nan, np.inf, 0]
+    episodes[5]["embedding"][0, 0] = np.nan
+    found = findings(tmp_path, episodes)
+    assert brief(found) == {
+        ("nan", "observation/state", (3,)),
+        ("nan", "embedding", (5,)),
+        ("constant", "action", (0, 1, 2, 3, 4, 5)),
+    }
+    assert "action has 1 constant dimension: 1 (always 0.5)." in [each.text for each in found]
+    assert "observation/state holds 2 NaN or infinite values in 1 episode." in [each.text for each in found]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_spike_is_found_wherever_it_is_even_outside_the_sample(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(survey, "_SAMPLE_STEPS", 100)
+    rng, episodes = np.random.default_rng(seed), healthy()
+    episode, step, dimension = rng.integers([6, 48, 2]).tolist()
+    episodes[episode]["action"][step, dimension] = rng.choice([-132, 132])
+    [found] = findings(tmp_path, episodes)
+    assert (found.kind, found.episodes, found.dimensions) == ("outlier", (episode,), (str(dimension),))
+
+
+def test_an_episode_in_other_units_is_an_outlier(tmp_path):
+    episodes = healthy()
+    episodes[2]["observation/state"] *= 1000
+    assert brief(findings(tmp_path, episodes)) == {("outlier", "observation/state", (2,))}
+
+
+def test_duplicates_need_equal_numbers_and_frames(tmp_path):
+    a, b, c = healthy(3)
+    replayed = c | {"observation/image": a["observation/image"][::-1]}
+    found = findings(tmp_path, [a, b, a, c, replayed, b], splits=["train"] * 5 + ["eval"])
+    assert [(each.kind, each.episodes, each.text) for each in found] == [
+        ("shared", (1, 5), "Splits train and eval share 1 episode (1 = 5)."),
+        ("duplicate", (0, 2), "2 episodes have a duplicate in their own split (0 = 2)."),
+    ]
+
+
+def test_a_large_dataset_says_that_its_cameras_were_sampled(tmp_path, monkeypatch):
+    monkeypatch.setattr(camera_faults, "_MAX_FRAMES", 3 * camera_faults.FRAMES_PER_EPISODE)
+    [found] = findings(tmp_path, healthy(5))
+    assert (found.kind, found.episodes) == ("sampled", (0, 2, 4))
+
+
+def test_real_pusht_raises_no_alarm(real_pusht):
+    assert find(Dataset(real_pusht)) == []
+
+
+def test_real_bridge_has_a_black_camera_and_identical_splits(recordings, tmp_path):
+    import robo_datasets as rd
+
+    dataset = Dataset(rd.build(recordings / "rlds/bridge_dataset", name="wx", data_dir=tmp_path, workers=1).data_dir)
+    found = find(dataset)
+    assert found[0].text.startswith("Splits train and eval are identical: they share 25 episodes")
+    for camera in range(4):
+        name = f"observation/image_{camera}"
+        black = tuple(episode for episode in range(50) if not dataset.read(episode, name).any())
+        assert [each.episodes for each in found if each.field == name] == ([black] if black else [])
+    assert any(each.kind == "blank" for each in found)

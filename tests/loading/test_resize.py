@@ -1,0 +1,64 @@
+import loader_data
+import numpy as np
+import pytest
+import toy
+from loader_data import assert_same, assert_same_batches, samples
+
+import robo_datasets as rd
+from robo_datasets.store.codecs import images
+
+SOURCE = loader_data.source([5, 4])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return toy.build(tmp_path_factory.mktemp("resize"), SOURCE)
+
+
+def test_colour_is_averaged_and_depth_is_not():
+    stripes = np.tile(np.array([0, 200], np.uint8), (2, 8, 8))[..., None]
+    sample = {"colour": stripes, "depth": stripes.astype(np.uint16), "pose": np.zeros((2, 4, 4), np.float32)}
+    resized = rd.Resize((2, 4))(sample)
+    assert resized["colour"].shape == resized["depth"].shape == (2, 2, 4, 1)
+    assert set(resized["colour"][:, :, 1:3].flat) == {100}
+    assert set(resized["depth"].flat) <= {0, 200}
+    assert resized["pose"] is sample["pose"]
+    assert sample["colour"] is stripes
+
+
+@pytest.mark.parametrize("fields", [None, ["observation/depth"]])
+def test_resizing_png_in_the_decoder_equals_resizing_the_sample(folder, fields):
+    windows, resize = rd.windows(folder, offsets=[-1, 0, 0], pad="zero"), rd.Resize((5, 7), fields=fields)
+    expected = [resize(sample) for sample in windows]
+    assert expected[0]["observation/depth"].shape == (3, 5, 7, 1)
+    assert_same_batches(windows.map(resize), expected)
+    assert_same_batches(windows.map(dict).map(resize), expected)
+    assert_same_batches(samples(rd.batches(windows.map(resize), 3, shuffle=None, epochs=2)), 2 * expected)
+    twice = rd.Resize((2, 2))
+    assert_same(windows.map(resize).map(twice)[0], twice(expected[0]))
+
+
+@pytest.mark.parametrize("size", [(45, 60), (20, 33), (9, 9), (70, 70)])
+def test_jpeg_at_reduced_scale_is_close_to_resizing_the_whole_frame(tmp_path, monkeypatch, size):
+    rows, columns = np.mgrid[:99, :130]  # Sides that the scales do not divide.
+    frame = np.dstack([2.5 * rows, 1.9 * columns, 128 + 100 * np.sin(rows / 9) * np.cos(columns / 11)]).astype(np.uint8)
+    folder = toy.build(tmp_path, [{"observation/image": np.stack([frame, frame[::-1]])}], image_format="jpeg")
+    windows = rd.windows(folder, length=2)
+    plain = rd.Resize(size)(windows[0])["observation/image"]
+    if size != (70, 70):
+        monkeypatch.delattr(images, "decode")
+    difference = np.abs(windows.map(rd.Resize(size))[0]["observation/image"].astype(int) - plain)
+    assert difference.mean() < (0.001 if size == (70, 70) else 2)
+
+
+def test_bad_requests_are_refused(folder):
+    with pytest.raises(rd.Error, match=r"\(height, width\)"):
+        rd.Resize(224)
+    with pytest.raises(rd.Error, match="Did you mean 'observation/image'"):
+        rd.windows(folder, length=1).map(rd.Resize((4, 4), fields=["observation/img"]))
+    with pytest.raises(rd.Error, match=r"\[\.\.\., H, W, C\]"):
+        rd.Resize((4, 4), fields=["image"])({"image": np.zeros((3, 8, 8), np.uint8)})
+    with pytest.raises(rd.Error, match=r"'image' is float32 \[2, 8, 8, 3\].*`fields`"):
+        rd.Resize((4, 4))({"image": np.zeros((2, 8, 8, 3), np.float32)})
+    with pytest.raises(rd.Error, match="dict of fields, not ndarray"):
+        rd.Resize((4, 4))(np.zeros((8, 8, 3), np.uint8))
