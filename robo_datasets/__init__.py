@@ -28,6 +28,10 @@ if TYPE_CHECKING:
 
 # Each name loads on first use, so that a program pays only for the libraries that it needs.
 _EXPORTS = {
+    "Batches": "loading.batching.batches",
+    "Episodes": "loading.episodes",
+    "Mix": "loading.batching.mix",
+    "Windows": "loading.windows",
     "Builder": "building.builder",
     "Column": "sources.episode",
     "EpisodeRef": "sources.episode",

@@ -12,8 +12,9 @@ from pathlib import Path
 from benchmarks.harness import CORES, Bench
 
 # A topic is a module of benchmarks/ that defines `run(bench)`.
-TOPICS = sorted(file.stem for file in Path(__file__).with_name("benchmarks").glob("*.py") if "
-def run(bench" in file.read_text())
+TOPICS = sorted(
+    file.stem for file in Path(__file__).with_name("benchmarks").glob("*.py") if "def run(bench" in file.read_text()
+)
 
 
 def main() -> int:
