@@ -1,45 +1,67 @@
 """`robo-datasets export`."""
 
+import importlib
+from collections.abc import Callable
+from typing import Any
+
 import click
 
-from robo_datasets.cli import export_training, options
+from robo_datasets.cli import options
 from robo_datasets.errors import counted
 
 
-@click.group(
-    "export",
-    short_help="Write a dataset in another tool's format.",
-    commands=[export_training.series, export_training.norm_stats],
-)
+@click.group("export", short_help="Write a dataset in another tool's format.")
 def command() -> None:
     """Writes a dataset in another tool's format."""
 
 
-@command.command()
-@click.argument("name")
-@click.option("-o", "--output", required=True, metavar="FILE.hdf5", help="The file to write.")
-@options.episodes
-@options.split
-@options.data_dir
-def robomimic(name: str, output: str, episodes: str | None, split: str, data_dir: str | None) -> None:
-    """Writes an HDF5 file that robomimic trains on."""
-    from robo_datasets.export.robomimic import export_robomimic
+def _format(name: str, output: str, output_help: str, *, split: Any = options.split) -> Callable[[Any], click.Command]:
+    """Makes a function a subcommand, with the arguments that every export takes."""
+    written = click.option("-o", "--output", required=True, metavar=output, help=output_help)
+    return lambda function: command.command(name)(
+        click.argument("name")(written(options.episodes(split(options.data_dir(function)))))
+    )
+
+
+def _export(module: str, name: str, output: str, data_dir: str | None, **given: Any) -> None:
+    """Runs the `export_MODULE` of that module, and prints the lines that it returns."""
     from robo_datasets.store.dataset import Dataset
 
-    notes = export_robomimic(Dataset(name, data_dir), output, split=split, episodes=episodes)
-    click.echo("\n  ".join([f"Wrote {output}", *notes]))
+    export = getattr(importlib.import_module(f"robo_datasets.export.{module}"), f"export_{module}")
+    click.echo("\n  ".join(export(Dataset(name, data_dir), output, **given)))
 
 
-@command.command()
-@click.argument("name")
-@click.option("-o", "--output", required=True, metavar="DIR", help="A folder, which several datasets may share.")
-@options.episodes
-@options.split
-@options.data_dir
-def rerun(name: str, output: str, episodes: str | None, split: str, data_dir: str | None) -> None:
+@_format("robomimic", "FILE.hdf5", "The file to write.")
+def robomimic(**given: Any) -> None:
+    """Writes an HDF5 file that robomimic trains on."""
+    _export("robomimic", **given)
+
+
+@_format("rerun", "DIR", "A folder, which several datasets may share.")
+def rerun(**given: Any) -> None:
     """Writes a Rerun recording of each episode."""
     from robo_datasets.export.rerun import export_rerun
 
-    done = export_rerun(name, output, data_dir=data_dir, split=split, episodes=episodes)
+    done = export_rerun(**given)
     skipped = f"; skipped {done.skipped:,} finished before" if done.skipped else ""
     click.echo("\n  ".join([f"Wrote {counted(done.written, 'recording')} to {done.folder}{skipped}", *done.notes]))
+
+
+@_format("series", "FILE.npz", "The file to write.")
+@click.option(
+    "--max-frames", type=click.IntRange(min=1), metavar="T", help="Pad episodes to this length. Default: the longest."
+)
+def series(**given: Any) -> None:
+    """Writes the World Models series.npz, from a dataset of latents."""
+    _export("series", **given)
+
+
+@_format(
+    "norm-stats",
+    "PATH",
+    "The file, or a folder for norm_stats.json.",
+    split=click.option("--split", default="train", show_default=True, metavar="S", help="A split to measure, or all."),
+)
+def norm_stats(**given: Any) -> None:
+    """Writes openpi's norm_stats.json, from the stored state and action."""
+    _export("norm_stats", **given)

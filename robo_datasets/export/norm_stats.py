@@ -1,21 +1,20 @@
 """Writes openpi's `norm_stats.json`."""
 
 import numpy as np
-from upath import UPath
 
 from robo_datasets import files
 from robo_datasets.errors import Error, SetupError, listed
 from robo_datasets.export.output import writing
-from robo_datasets.loading import statistics_file
 from robo_datasets.loading.accumulator import name_dimensions
 from robo_datasets.loading.statistics import statistics
+from robo_datasets.loading.statistics_file import OPENPI_NAMES, file_at, to_json
 from robo_datasets.selection import EpisodeChoice
 from robo_datasets.store.dataset import Dataset
 
 
 def policy_fields(dataset: Dataset) -> list[str]:
     """Returns those of the state and the action that the dataset has, refusing one that has neither."""
-    fields = [name for name in statistics_file.OPENPI_NAMES if name in dataset.fields]
+    fields = [name for name in OPENPI_NAMES if name in dataset.fields]
     if not fields:
         raise SetupError(
             f"{dataset.name} has no 'observation/state' and no 'action'; its fields are "
@@ -26,8 +25,8 @@ def policy_fields(dataset: Dataset) -> list[str]:
 
 def export_norm_stats(
     dataset: Dataset, output: files.Location, *, split: str = "train", episodes: EpisodeChoice | None = None
-) -> tuple[UPath, list[str]]:
-    """Writes the statistics of the stored state and action. Returns the file, and the fields in it."""
+) -> list[str]:
+    """Writes the statistics of the stored state and action. Returns lines to report."""
     stats = statistics(dataset.folder, split=split, episodes=episodes, fields=policy_fields(dataset))
     for name, field in stats.items():
         if field.mean.ndim != 1:
@@ -40,7 +39,8 @@ def export_norm_stats(
                 f"{dataset.name} has no finite value in {name_dimensions(name, empty)}, which openpi cannot "
                 "normalise. Mend the recording, or choose other episodes."
             )
-    file = statistics_file.file_at(output)
+    file = file_at(output)
     with writing(file) as temporary:
-        temporary.write_bytes(statistics_file.to_json(stats, openpi_only=True))
-    return file, list(stats)
+        temporary.write_bytes(to_json(stats, openpi_only=True))
+    notes = [f"Wrote {file}: {', '.join(OPENPI_NAMES[name] for name in stats)}"]
+    return notes + [f"Left out, as the dataset lacks it: {name}" for name in OPENPI_NAMES if name not in stats]

@@ -46,7 +46,7 @@ def export_robomimic(
             root[f"mask/{name}"] = np.array(demos, "S")
 
     sizes = ", ".join(f"{len(demos):,} in mask/{name}" for name, demos in masks.items())
-    notes = [f"Demos: {sizes}. Steps: {total:,}.", f"Keys: {', '.join(sorted(keys.values()))}."]
+    notes = [f"Wrote {output}", f"Demos: {sizes}. Steps: {total:,}.", f"Keys: {', '.join(sorted(keys.values()))}."]
     actions = roles.actions(dataset)
     if not actions:
         notes.append("The dataset has no action, so the file has no `actions`.")

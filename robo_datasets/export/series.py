@@ -38,10 +38,10 @@ def export_series(
     split: str = "all",
     episodes: EpisodeChoice | None = None,
     max_frames: int | None = None,
-) -> dict[str, tuple[int, ...] | None]:
+) -> list[str]:
     """Writes episodes in source order, padded to `max_frames` or else to the longest, holding one at a time.
 
-    Returns each array's shape, or None for one that the dataset lacks.
+    Returns lines to report.
     """
     positions = dataset.select(split, episodes)
     frames = _padded_length(dataset, positions, max_frames)
@@ -51,8 +51,9 @@ def export_series(
             f"{dataset.name} has none of {listed([array.field for array in _ARRAYS])}. "
             "Export a dataset that `robo-datasets encode` wrote."
         )
-    shapes: dict[str, tuple[int, ...]] = {"mask": (len(positions), frames)}
-    shapes |= {array.name: (*shapes["mask"], dataset.fields[array.field].size) for array in arrays}
+    shapes: dict[str, tuple[int, ...]]
+    shapes = {array.name: (len(positions), frames, dataset.fields[array.field].size) for array in arrays}
+    shapes["mask"] = len(positions), frames
 
     with (
         writing(files.path(output)) as temporary,
@@ -62,7 +63,9 @@ def export_series(
             _stream(archive, array.name, array.dtype, shapes[array.name], _padded(dataset, positions, array, frames))
         masks = (np.arange(frames) < length for length in dataset.lengths[positions])
         _stream(archive, "mask", "bool", shapes["mask"], masks)
-    return {**dict.fromkeys(array.name for array in _ARRAYS), **shapes}
+    notes = [f"Wrote {output}: " + ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())]
+    absent = [array.name for array in _ARRAYS if array not in arrays]
+    return [*notes, f"Left out, as the dataset lacks them: {', '.join(absent)}"] if absent else notes
 
 
 def _padded_length(dataset: Dataset, positions: np.ndarray, max_frames: int | None) -> int:
