@@ -1,25 +1,128 @@
 """The one file layer: local paths and bucket URLs behave alike, through fsspec."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
+import random
 import shutil
+import socket
+import stat
 import tempfile
+import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from upath import UPath
+from upath.implementations.cloud import CloudPath
 
 from robo_datasets import limits
 from robo_datasets.errors import Error, SetupError, import_extra
 
 Location = str | os.PathLike[str] | UPath
+T = TypeVar("T")
 
+RETRY_WAITS_S: tuple[float, ...] = (0.5, 2, 8, 30)
 _EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
 _LFS_POINTER = b"version https://git-lfs"
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+_PASSING = (errno.EBUSY, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EHOSTDOWN)
+# By name, since these come from optional libraries: botocore, aiohttp, httpx, requests, urllib3, gRPC and Xet.
+_PASSING_CLASSES = {
+    *("ConnectionError", "HTTPClientError", "IncompleteReadError", "ResponseParserError", "TimeoutError"),
+    *("ClientConnectionError", "ClientPayloadError", "NetworkError", "TimeoutException", "RemoteProtocolError"),
+    *("Timeout", "ChunkedEncodingError", "IncompleteRead", "UnavailableError", "XetDownloadError"),
+}
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields an error and each that led to it, even one that `from None` hides."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def is_passing(error: BaseException) -> bool:
+    """Tells a fault that says nothing of the data: a lost connection, a timeout, a busy or failing server.
+
+    Whatever wraps one is passing too, such as a reader's "this file is damaged".
+    """
+    for each in causes(error):
+        status = http_status(each)
+        if (
+            (status in (408, 429) or (status >= 500 and status != 501))
+            or isinstance(each, socket.gaierror)
+            or getattr(each, "errno", None) in _PASSING
+            or any(kind.__name__ in _PASSING_CLASSES for kind in type(each).__mro__)
+        ):
+            return True
+    return False
+
+
+def http_status(error: BaseException) -> int:
+    """Returns the status of the answer that an HTTP client's error stands for, or 0."""
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore
+        return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+    found = (getattr(response, "status_code", None), getattr(error, "status", None), getattr(error, "code", None))
+    return next((status for status in found if isinstance(status, int) and 100 <= status < 600), 0)
+
+
+def retried(call: Callable[[], T]) -> T:
+    """Calls again after a passing fault, waiting longer each time. A fault that has outlasted the waits is final."""
+    waits = iter(RETRY_WAITS_S)
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            if not is_passing(error) or any(hasattr(each, "has_lasted") for each in causes(error)):
+                raise
+            if (wait := next(waits, None)) is None:
+                error.has_lasted = True  # type: ignore[attr-defined]  # So that nested retries do not multiply.
+                raise
+        time.sleep(wait * random.uniform(0.75, 1.25))
+
+
+def _kind(file: UPath | Path) -> str | None:
+    """Returns "file", "directory" or "other", or None for "not found". Any other fault is raised."""
+    try:
+        if getattr(file, "protocol", ""):
+            assert isinstance(file, UPath)
+            return str(retried(lambda: file.fs.info(file.path))["type"])
+        mode = os.stat(str(file)).st_mode
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) or error.errno in _ABSENT or getattr(error, "winerror", 0) == 123:
+            return None  # Windows's 123 is for a name that no file can have.
+        raise
+    return "file" if stat.S_ISREG(mode) else "directory" if stat.S_ISDIR(mode) else "other"
+
+
+def is_file(file: UPath | Path) -> bool:
+    return _kind(file) == "file"
+
+
+def is_dir(file: UPath | Path) -> bool:
+    return _kind(file) == "directory"
+
+
+def exists(file: UPath | Path) -> bool:
+    return _kind(file) is not None
+
+
+class _BucketPath(CloudPath):
+    """A path for which only "not found" means absent. fsspec's own answer False to any fault."""
+
+    __slots__ = ()
+
+    def __new__(cls, *_: Any, **__: Any) -> "_BucketPath":
+        return object.__new__(cls)  # UPath would pick the class that is registered for the protocol.
+
+    is_file, is_dir, exists = is_file, is_dir, exists  # type: ignore[assignment]
 
 
 def path(location: Location) -> UPath:
@@ -36,7 +139,7 @@ def path(location: Location) -> UPath:
         module, extra = _EXTRAS[scheme]
         import_extra(module, extra=extra)
         # Other processes write to the bucket, so a cached listing would hide their files.
-        return UPath(text.rstrip("/"), use_listings_cache=False)
+        return _BucketPath(text.rstrip("/"), use_listings_cache=False)
     try:
         return UPath(text)
     except (ValueError, ImportError) as error:
@@ -149,8 +252,8 @@ def fingerprint(location: Location) -> str:
     return _local_fingerprint(os.stat(str(file))) if is_local(file) else _remote_fingerprint(file.fs.info(file.path))
 
 
-def _local_fingerprint(stat: os.stat_result) -> str:
-    return f"{stat.st_size}:{stat.st_mtime_ns}"
+def _local_fingerprint(status: os.stat_result) -> str:
+    return f"{status.st_size}:{status.st_mtime_ns}"
 
 
 def _remote_fingerprint(details: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
+from robo_datasets import files
 from robo_datasets.errors import Error, SetupError, describe
 from robo_datasets.sources.episode import EpisodeRef
 
@@ -37,12 +38,11 @@ def blaming(episode: EpisodeRef) -> Iterator[None]:
 
 
 def _is_of_machine(error: Exception) -> bool:
-    """Tells a want of memory, room or network, for which skipping would drop good episodes."""
-    if isinstance(error, FileNotFoundError):
-        return False
-    packages = {type(each).__module__.partition(".")[0] for each in (error, error.__cause__)}
-    return (
-        isinstance(error, MemoryError | ConnectionError | TimeoutError | ImportError)
-        or getattr(error, "errno", None) in (errno.EMFILE, errno.ENOMEM, errno.ENOSPC)
-        or bool(packages & {"aiohttp", "botocore", "gcsfs"})
+    """Tells a want of memory, room, network or keys, under any wrapper, for which skipping would drop good episodes."""
+    return files.is_passing(error) or any(
+        isinstance(each, MemoryError | ImportError)
+        or getattr(each, "errno", None) in (errno.EMFILE, errno.ENOMEM, errno.ENOSPC)
+        or files.http_status(each) in (400, 401, 403)  # A key that has expired, or that this worker lacks.
+        or type(each).__name__ == "NoCredentialsError"
+        for each in files.causes(error)
     )
