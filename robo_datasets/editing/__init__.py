@@ -1,0 +1,1 @@
+"""Changes episodes on their way from a source to the store."""
