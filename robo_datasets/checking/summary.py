@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import msgspec
@@ -10,8 +11,6 @@ import numpy as np
 from upath import UPath
 
 from robo_datasets import files
-from robo_datasets.building import catalogue
-from robo_datasets.building.builder import Builder
 from robo_datasets.errors import Error, SetupError, counted, listed, unknown
 from robo_datasets.progress import size_text
 from robo_datasets.store import locate, report
@@ -22,7 +21,7 @@ from robo_datasets.store.manifest import MANIFEST, Shard, to_json
 def info(name: files.Location, *, data_dir: files.Location | None = None, check: bool = False) -> dict[str, Any]:
     """Describes a dataset as plain data: what `robo-datasets info --json` prints. `check` adds "findings"."""
     found = _find(name, data_dir, must_be_built=check)
-    if isinstance(found, Builder):
+    if not isinstance(found, UPath):
         return _registered_info(found)
     manifest = read_manifest(found)
     return {
@@ -40,7 +39,7 @@ def info(name: files.Location, *, data_dir: files.Location | None = None, check:
 
 def info_text(name: files.Location, *, data_dir: files.Location | None, check: bool) -> str:
     found = _find(name, data_dir, must_be_built=check)
-    if isinstance(found, Builder):
+    if not isinstance(found, UPath):
         described = _registered_info(found)
         lines = [f"{described['name']} {found.version}: not built", f"  {described['description'] or ''}".rstrip()]
         lines += _fact_lines(found.RATE_HZ, found.ROBOT, found.LICENSE)
@@ -58,12 +57,21 @@ def info_text(name: files.Location, *, data_dir: files.Location | None, check: b
 
 def list_text(data_dir: files.Location | None) -> str:
     root = locate.data_root(data_dir)
-    states = dict.fromkeys(catalogue.full_names(), "not built")
+    states = dict.fromkeys(catalogue.full_names() if (catalogue := _catalogue()) else [], "not built")
     for name, folder in locate.built_in(root).items():
         if (folder / MANIFEST).is_file():
             states[name] = _state(folder)
-    width = max(map(len, states))
+    width = max(map(len, states), default=0)
     return "\n".join([f"Data folder: {root}", *(f"  {name:<{width}}  {states[name]}" for name in sorted(states))])
+
+
+def _catalogue() -> ModuleType | None:
+    """Returns the registered datasets, unless this is an install that only reads."""
+    try:
+        from robo_datasets.building import catalogue
+    except ImportError:
+        return None
+    return catalogue
 
 
 def _state(folder: UPath) -> str:
@@ -76,10 +84,11 @@ def _state(folder: UPath) -> str:
     return f"{manifest.version}: {counts}, {size_text(totals['bytes'])}"
 
 
-def _find(name: files.Location, data_dir: files.Location | None, *, must_be_built: bool) -> UPath | Builder:
+def _find(name: files.Location, data_dir: files.Location | None, *, must_be_built: bool) -> Any:
+    """Returns a built dataset's folder, or else a registered one's builder."""
     if folder := locate.search(name, data_dir):
         return folder
-    if must_be_built:
+    if must_be_built or not (catalogue := _catalogue()):
         return locate.find(name, data_dir)
     if isinstance(name, str) and (builder := catalogue.registered(name, data_dir)):
         return builder
@@ -91,7 +100,7 @@ def _find(name: files.Location, data_dir: files.Location | None, *, must_be_buil
     raise unknown("dataset", str(name), sorted({*catalogue.full_names(), *locate.built_in(locate.data_root(data_dir))}))
 
 
-def _registered_info(builder: Builder) -> dict[str, Any]:
+def _registered_info(builder: Any) -> dict[str, Any]:
     return {
         "name": builder._origin()["builder"],
         "version": str(builder.version),

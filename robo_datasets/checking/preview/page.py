@@ -72,10 +72,8 @@ def render(dataset: Dataset, *, split: str, playing: Sequence[int] | None) -> tu
 
 
 def _fill(title: str, content: dict[str, Any]) -> str:
-    template, style, script = (
-        importlib.resources.files(__package__).joinpath(f"page.{suffix}").read_text("utf-8")
-        for suffix in ("html", "css", "js")
-    )
+    folder = importlib.resources.files(__package__)
+    template, style, script = (folder.joinpath(f"page.{end}").read_text("utf-8") for end in ("html", "css", "js"))
     # With no "<" in it, no text can end the element that holds the JSON. The script sets text and never markup.
     data = json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -191,11 +189,9 @@ def _video(dataset: Dataset, episode: int, steps: range, rate_hz: float, *, size
     cameras = roles.cameras(dataset)
     if not cameras:
         return None
-    from robo_datasets.checking.preview import video
-
     height = pictures.fit(cameras, height=_CLIP_HEIGHT, width=_CLIP_WIDTH)
     stream, frames = io.BytesIO(), pictures.side_by_side(dataset, episode, steps, height)
-    video.write_mp4(stream, frames, rate_hz=rate_hz, bits_per_s=int(8 * size / (len(steps) / rate_hz + 2)))
+    pictures.write_mp4(stream, frames, rate_hz=rate_hz, bits_per_s=int(8 * size / (len(steps) / rate_hz + 2)))
     return base64.b64encode(stream.getvalue()).decode()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from robo_datasets import files, progress
-from robo_datasets.checking.preview import contact_sheet, page, pictures
+from robo_datasets.checking.preview import page, pictures
 from robo_datasets.errors import SetupError
 from robo_datasets.export.output import writing
 from robo_datasets.selection import EpisodeChoice
@@ -41,30 +41,28 @@ def write_preview(
     with writing(file) as temporary:
         if suffix != ".png":
             return _write_video(dataset, shown, temporary, suffix)
-        contact_sheet.draw(dataset, shown).save(temporary, "PNG", optimize=True)
+        pictures.contact_sheet(dataset, shown).save(temporary, "PNG", optimize=True)
         return []
 
 
 def _write_video(dataset: Dataset, episodes: Sequence[int], file: Path, suffix: str) -> list[str]:
-    from robo_datasets.checking.preview import video
-
     cameras, rate_hz = roles.cameras(dataset), roles.playback_hz(dataset)
     max_height, max_width = _MAX_SIZES[suffix]
     height = pictures.fit(cameras, height=min(pictures.tallest(cameras), max_height), width=max_width)
-    stride = math.ceil(rate_hz / video.GIF_MAX_HZ) if suffix == ".gif" else 1
+    stride = math.ceil(rate_hz / pictures.GIF_MAX_HZ) if suffix == ".gif" else 1
     steps = {episode: range(0, dataset.lengths[episode], stride) for episode in episodes if dataset.lengths[episode]}
 
     def frames() -> Iterator[np.ndarray]:
         for episode in steps:
             yield from pictures.side_by_side(dataset, episode, steps[episode], height)
 
-    write = video.write_gif if suffix == ".gif" else video.write_mp4
+    write = pictures.write_gif if suffix == ".gif" else pictures.write_mp4
     with file.open("wb") as stream:
         total = sum(map(len, steps.values()))
         write(stream, progress.bar("Encoding", total=total, unit="frames", over=frames()), rate_hz=rate_hz / stride)
     notes = {
         f"No rate is known, so it plays at {rate_hz:g} Hz.": not dataset.manifest.rate_hz,
-        f"It shows one step in {stride}: a GIF plays at most {video.GIF_MAX_HZ} frames a second.": stride > 1,
+        f"It shows one step in {stride}: a GIF plays at most {pictures.GIF_MAX_HZ} frames a second.": stride > 1,
         f"Frames were scaled to a height of {height}.": any(camera.shape[0] != height for camera in cameras),
     }
     return [note for note, applies in notes.items() if applies]
