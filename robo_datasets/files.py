@@ -2,90 +2,31 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
 import json
 import os
-import random
 import shutil
-import socket
 import stat
 import tempfile
-import time
-import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 from upath import UPath
 from upath.implementations.cloud import CloudPath
 
-from robo_datasets import limits
+from robo_datasets import limits, scratch
 from robo_datasets.errors import Error, SetupError, import_extra
+from robo_datasets.retries import is_passing as is_passing
+from robo_datasets.retries import retried as retried
 
 Location = str | os.PathLike[str] | UPath
-T = TypeVar("T")
 
-RETRY_WAITS_S: tuple[float, ...] = (0.5, 2, 8, 30)
 _EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
 _LFS_POINTER = b"version https://git-lfs"
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
-_PASSING = (errno.EBUSY, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EHOSTDOWN)
-# By name, since these come from optional libraries: botocore, aiohttp, httpx, requests, urllib3, gRPC and Xet.
-_PASSING_CLASSES = {
-    *("ConnectionError", "HTTPClientError", "IncompleteReadError", "ResponseParserError", "TimeoutError"),
-    *("ClientConnectionError", "ClientPayloadError", "NetworkError", "TimeoutException", "RemoteProtocolError"),
-    *("Timeout", "ChunkedEncodingError", "IncompleteRead", "UnavailableError", "XetDownloadError"),
-}
-
-
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yields an error and each that led to it, even one that `from None` hides."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def is_passing(error: BaseException) -> bool:
-    """Tells a fault that says nothing of the data: a lost connection, a timeout, a busy or failing server.
-
-    Whatever wraps one is passing too, such as a reader's "this file is damaged".
-    """
-    for each in causes(error):
-        status = http_status(each)
-        if (
-            (status in (408, 429) or (status >= 500 and status != 501))
-            or isinstance(each, socket.gaierror)
-            or getattr(each, "errno", None) in _PASSING
-            or any(kind.__name__ in _PASSING_CLASSES for kind in type(each).__mro__)
-        ):
-            return True
-    return False
-
-
-def http_status(error: BaseException) -> int:
-    """Returns the status of the answer that an HTTP client's error stands for, or 0."""
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):  # botocore
-        return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
-    found = (getattr(response, "status_code", None), getattr(error, "status", None), getattr(error, "code", None))
-    return next((status for status in found if isinstance(status, int) and 100 <= status < 600), 0)
-
-
-def retried(call: Callable[[], T]) -> T:
-    """Calls again after a passing fault, waiting longer each time. A fault that has outlasted the waits is final."""
-    waits = iter(RETRY_WAITS_S)
-    while True:
-        try:
-            return call()
-        except Exception as error:
-            if not is_passing(error) or any(hasattr(each, "has_lasted") for each in causes(error)):
-                raise
-            if (wait := next(waits, None)) is None:
-                error.has_lasted = True  # type: ignore[attr-defined]  # So that nested retries do not multiply.
-                raise
-        time.sleep(wait * random.uniform(0.75, 1.25))
 
 
 def _kind(file: UPath | Path) -> str | None:
@@ -93,13 +34,20 @@ def _kind(file: UPath | Path) -> str | None:
     try:
         if getattr(file, "protocol", ""):
             assert isinstance(file, UPath)
-            return str(retried(lambda: file.fs.info(file.path))["type"])
+            return str(retried(lambda: _details(file))["type"])
         mode = os.stat(str(file)).st_mode
     except OSError as error:
         if isinstance(error, FileNotFoundError) or error.errno in _ABSENT or getattr(error, "winerror", 0) == 123:
             return None  # Windows's 123 is for a name that no file can have.
         raise
     return "file" if stat.S_ISREG(mode) else "directory" if stat.S_ISDIR(mode) else "other"
+
+
+def _details(file: UPath) -> Any:
+    try:
+        return file.fs.info(file.path)
+    except PermissionError:  # Also the answer to a key that is just being renewed: that to a HEAD gives no reason.
+        return file.fs.info(file.path)
 
 
 def is_file(file: UPath | Path) -> bool:
@@ -200,10 +148,10 @@ def walk(folder: UPath, *, hidden: bool = False) -> Iterator[tuple[str, str]]:
     Clutter is passed over unless `hidden`. A link that leads out of the folder is refused.
     """
     if is_local(folder):
-        yield from _walk_local(folder, "", hidden, ())
+        yield from _walk_local(folder, "", hidden, (os.path.realpath(str(folder)),))
         return
     prefix = folder.path.rstrip("/") + "/"
-    for name, details in folder.fs.find(folder.path, detail=True).items():
+    for name, details in retried(lambda: folder.fs.find(folder.path, detail=True)).items():
         relative = name.removeprefix(prefix)
         if details["type"] == "file" and (hidden or not any(map(is_clutter, relative.split("/")))):
             yield relative, _remote_fingerprint(details)
@@ -231,7 +179,7 @@ def _walk_local(root: UPath, prefix: str, hidden: bool, followed: tuple[str, ...
 def find(source: UPath, *suffixes: str) -> list[tuple[str, str, str]]:
     """Returns the relative path, location and fingerprint of each file with such a suffix, in natural order.
 
-    `source` is a folder or one file. Suffixes match in any letter case.
+    `source` is a folder or one file. Suffixes match in any letter case. A file that links also lead to comes once.
     """
     if source.is_file():
         return [(source.name, str(source), fingerprint(source))] if source.name.lower().endswith(suffixes) else []
@@ -239,7 +187,29 @@ def find(source: UPath, *suffixes: str) -> list[tuple[str, str, str]]:
 
     natural = natsort.natsort_keygen()
     found = [(name, f"{source}/{name}", mark) for name, mark in walk(source) if name.lower().endswith(suffixes)]
-    return sorted(found, key=lambda file: (natural(file[0]), file[0]))
+    found.sort(key=lambda file: (natural(file[0]), file[0]))
+    repeated = aliases([location for _, location, _ in found]) if is_local(source) else ()
+    return [file for file in found if file[1] not in repeated]
+
+
+def aliases(locations: Sequence[str]) -> set[str]:
+    """Returns the local files or folders that are only another way to one of the others, such as a link `latest`.
+
+    Of several ways, the one through the fewest links is not returned. Links to a file that is not among `locations`
+    are all kept: git-annex and the hub's cache give one such file to any two names with equal content.
+    """
+    real_folder = functools.cache(os.path.realpath)
+    links = functools.cache(lambda folder: sum(map(os.path.islink, [folder, *Path(folder).parents])))
+    ways: dict[str, list[str]] = {}
+    for location in locations:
+        folder, name = os.path.split(location)
+        ways.setdefault(os.path.join(real_folder(folder), name), []).append(location)
+    repeated = set()
+    for entry, spellings in ways.items():
+        if not (os.path.islink(entry) and entry != os.path.realpath(entry) in ways):
+            spellings.remove(min(spellings, key=lambda location: links(os.path.dirname(location))))
+        repeated.update(spellings)
+    return repeated
 
 
 def fingerprint(location: Location) -> str:
@@ -265,7 +235,7 @@ def sizes(folder: UPath) -> dict[str, int]:
     """Returns the size of each file directly in `folder`, from one listing. A missing folder is empty."""
     try:
         if not is_local(folder):
-            listing = folder.fs.ls(folder.path, detail=True)
+            listing = retried(lambda: folder.fs.ls(folder.path, detail=True))
             return {item["name"].rsplit("/", 1)[-1]: item["size"] for item in listing if item["type"] == "file"}
         found = {}
         for entry in list(os.scandir(str(folder))):
@@ -283,7 +253,7 @@ def subfolders(folder: UPath) -> list[str]:
         if is_local(folder):
             names = [entry.name for entry in list(os.scandir(str(folder))) if entry.is_dir()]
         else:
-            listing = folder.fs.ls(folder.path, detail=True)
+            listing = retried(lambda: folder.fs.ls(folder.path, detail=True))
             names = [item["name"].rstrip("/").rsplit("/", 1)[-1] for item in listing if item["type"] == "directory"]
     except (FileNotFoundError, NotADirectoryError):
         return []
@@ -313,6 +283,11 @@ def refuse_lfs_pointer(head: bytes, file: str) -> None:
         raise Error(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository to get it.")
 
 
+def read(file: UPath, start: int | None = None, stop: int | None = None) -> bytes:
+    """Reads a small file, or a part of one, in one request."""
+    return bytes(retried(lambda: file.fs.cat_file(file.path, start=start, end=stop)))
+
+
 def read_json(file: UPath) -> Any:
     """Reads a JSON file of bounded size."""
     limits.check(f"bytes in {file}", file.stat().st_size, limits.METADATA_BYTES)
@@ -336,7 +311,7 @@ def make_folder(folder: UPath) -> None:
 def write(file: UPath, content: bytes, *, durable: bool = True) -> None:
     """Writes a small file so that readers see all of it or none, after a power cut too if `durable`."""
     if not is_local(file):
-        file.fs.pipe_file(file.path, content)
+        retried(lambda: file.fs.pipe_file(file.path, content))
         return
     with staged(file, durable=durable) as temporary:
         temporary.write_bytes(content)
@@ -344,35 +319,39 @@ def write(file: UPath, content: bytes, *, durable: bool = True) -> None:
 
 @contextlib.contextmanager
 def staged(file: UPath, *, durable: bool = True) -> Iterator[Path]:
-    """Yields a local path to fill. It becomes `file` only if the block succeeds, and is removed otherwise."""
-    folder = str(file.parent) if is_local(file) else tempfile.gettempdir()
-    temporary = Path(folder, f".{uuid.uuid4().hex}.partial{file.suffix}")
-    try:
+    """Yields a local path to fill. It becomes `file` only if the block succeeds, and is removed otherwise.
+
+    For a local `file` that does not exist yet, the caller may make the path a folder.
+    """
+    with scratch.partial(str(file.parent) if is_local(file) else tempfile.gettempdir(), file.suffix) as temporary:
         yield temporary
         if not is_local(file):
-            file.fs.put_file(str(temporary), file.path)
+            retried(lambda: file.fs.put_file(str(temporary), file.path))
             return
-        if durable:
-            with temporary.open("rb+") as stream:
+        if durable and not temporary.is_dir():
+            with temporary.open("rb+") as stream:  # Windows syncs only what is open for writing.
                 os.fsync(stream.fileno())
-        os.replace(temporary, str(file))
-    finally:
-        temporary.unlink(missing_ok=True)
+        retried(lambda: os.replace(temporary, str(file)))
 
 
 def move(source: UPath, target: UPath) -> None:
-    """Moves a file within one store. In a bucket this is a copy and then a delete."""
-    if is_local(source):
+    """Moves a file within one store, over any `target`. In a bucket this is a copy and then a delete."""
+    if not is_local(source):
+        retried(lambda: source.fs.cp_file(source.path, target.path))
+        remove(source)
+        return
+    try:
+        retried(lambda: os.replace(str(source), str(target)))
+    except OSError as error:
+        if error.errno != errno.EXDEV:  # The target's folder is a link to another disk.
+            raise
         shutil.move(str(source), str(target))
-    else:
-        source.fs.cp_file(source.path, target.path)
-        source.fs.rm_file(source.path)
 
 
 def remove(file: UPath) -> None:
     """Removes a file if it is there."""
     with contextlib.suppress(FileNotFoundError):
-        file.fs.rm_file(file.path)
+        retried(lambda: os.remove(str(file)) if is_local(file) else file.fs.rm_file(file.path))
 
 
 def remove_folder(folder: UPath) -> None:
@@ -380,6 +359,5 @@ def remove_folder(folder: UPath) -> None:
     if is_local(folder):
         shutil.rmtree(str(folder), ignore_errors=True)
     else:
-        for name in folder.fs.find(folder.path):
-            with contextlib.suppress(FileNotFoundError):
-                folder.fs.rm_file(name)
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(remove, [folder / name for name, _ in walk(folder, hidden=True)]))

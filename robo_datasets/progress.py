@@ -11,7 +11,7 @@ def bar(
     description: str, *, total: int | None, unit: str, over: Iterable[Any] | None = None, initial: int = 0
 ) -> "tqdm[Any]":
     """Returns a bar on stderr with the time left. In a log file it stays quiet for short jobs and updates rarely."""
-    live = sys.stderr.isatty()
+    live = sys.stderr is not None and sys.stderr.isatty()
     return tqdm(
         over,
         desc=description,
@@ -23,12 +23,14 @@ def bar(
         mininterval=0.1 if live else 5,
         smoothing=0.05,
         dynamic_ncols=True,
+        **({"disable": True} if sys.stderr is None else {}),  # As under pythonw, or in some services.
     )
 
 
 def say(message: str) -> None:
     """Prints a line of status on stderr, clear of any bar."""
-    tqdm.write(message, file=sys.stderr)
+    if sys.stderr is not None:
+        tqdm.write(message, file=sys.stderr)
 
 
 def size_text(size: float) -> str:

@@ -1,5 +1,8 @@
 """Sources and datasets on a real S3 server."""
 
+import copy
+import errno
+import itertools
 import json
 import os
 import shutil
@@ -14,8 +17,9 @@ from benchmarks import servers
 from source_files import rollout, shard_bytes, write_pusht, write_rollouts
 
 import robo_datasets as rd
-from robo_datasets import files
+from robo_datasets import files, retries
 from robo_datasets.building.run import lock
+from robo_datasets.building.run.workers import Signals
 
 
 @pytest.fixture(scope="module")
@@ -130,3 +134,33 @@ def test_a_silent_holder_loses_the_lock_and_finds_out(bucket, monkeypatch):
         check_second()
         with pytest.raises(rd.Error, match="took over"):
             check_first()
+
+
+@pytest.mark.parametrize("refusal", [PermissionError("Forbidden"), OSError(errno.EBUSY, "SlowDown")])
+def test_a_refused_head_is_never_taken_for_absence(bucket, tmp_path, monkeypatch, refusal):
+    write_rollouts(tmp_path, [2, 3])
+    call, heads, refuse_every = type(bucket.fs)._call_s3, itertools.count(), 2
+
+    async def refusing(self, method, *arguments, **keywords):
+        if method == "head_object" and next(heads) % refuse_every == 0:
+            raise copy.copy(refusal)
+        return await call(self, method, *arguments, **keywords)
+
+    def build(**options):
+        return rd.build("car_racing", source=tmp_path, data_dir=str(bucket), workers=1, **options)
+
+    build()
+    before = shard_bytes(bucket / "car_racing/1.0.0")
+    monkeypatch.setattr(retries, "WAITS_S", (0,))
+    with lock.held(bucket / "work") as check, monkeypatch.context() as patch:
+        signals = Signals(bucket / "signals")
+        signals.start()
+        patch.setattr(type(bucket.fs), "_call_s3", refusing)
+        check()
+        assert (bucket / "car_racing/1.0.0/dataset_info.json").is_file()
+        assert not (bucket / "nothing").exists()
+        refuse_every = 1
+        assert not signals.is_stopped()
+        with pytest.raises(OSError, match="Forbidden|SlowDown"):
+            build(resize=(4, 4))
+    assert shard_bytes(bucket / "car_racing/1.0.0") == before

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-from robo_datasets import files
+from robo_datasets import retries
 from robo_datasets.errors import Error, SetupError, describe
 from robo_datasets.sources.episode import EpisodeRef
 
@@ -26,9 +26,20 @@ def blaming(episode: EpisodeRef) -> Iterator[None]:
     """Turns whatever goes wrong with an episode's data into a `BadEpisode` that names the episode and its file."""
     try:
         yield
-    except (SetupError, BadEpisode):
+    except SetupError:
         raise
     except Exception as error:
+        if isinstance(error, Error) and retries.is_passing(error):  # Its reader may have called the file damaged.
+            cause = [each for each in retries.causes(error) if retries.is_passing(each)][-1]
+            raise SetupError(
+                f"episode {episode.id!r} ({episode.file}) could not be read for now ({describe(cause)}). Check the "
+                "connection, then run the same command again: finished shards are kept."
+                + (f"\n{error}" if "\n" in str(error) else "")
+            ) from error
+        if isinstance(error, BadEpisode):
+            if _is_of_machine(error):
+                raise SetupError(str(error)) from error
+            raise
         place = f"episode {episode.id!r}" + (f" ({episode.file})" if episode.file not in str(error) else "")
         message = f"{place}: {describe(error)}"
         if not isinstance(error, Error):
@@ -39,10 +50,10 @@ def blaming(episode: EpisodeRef) -> Iterator[None]:
 
 def _is_of_machine(error: Exception) -> bool:
     """Tells a want of memory, room, network or keys, under any wrapper, for which skipping would drop good episodes."""
-    return files.is_passing(error) or any(
+    return retries.is_passing(error) or any(
         isinstance(each, MemoryError | ImportError)
         or getattr(each, "errno", None) in (errno.EMFILE, errno.ENOMEM, errno.ENOSPC)
-        or files.http_status(each) in (400, 401, 403)  # A key that has expired, or that this worker lacks.
+        or retries.http_status(each) in (400, 401, 403)  # A key that has expired, or that this worker lacks.
         or type(each).__name__ == "NoCredentialsError"
-        for each in files.causes(error)
+        for each in retries.causes(error)
     )

@@ -4,17 +4,15 @@ import contextlib
 import json
 import os
 import random
-import socket
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 
 import filelock
-import psutil
 from upath import UPath
 
-from robo_datasets import files, progress
+from robo_datasets import files, progress, scratch
 from robo_datasets.errors import SetupError
 
 RENEW_SECONDS = 10.0
@@ -41,11 +39,6 @@ def held(work: UPath) -> Iterator[Callable[[], None]]:
         yield lambda: None
     finally:
         lock.release()
-
-
-def _machine() -> str:
-    """Names the space in which a process id means something: containers may share a host name."""
-    return f"{socket.gethostname()} {psutil.Process(1).create_time():.0f}"
 
 
 class _Lease:
@@ -83,7 +76,8 @@ class _Lease:
                 files.remove(self._claim)
 
     def _write(self) -> None:
-        files.write(self._claim, json.dumps({"machine": _machine(), "pid": os.getpid(), "beat": time.time()}).encode())
+        claim = {"machine": scratch.machine(), "pid": os.getpid(), "beat": time.time()}
+        files.write(self._claim, json.dumps(claim).encode())
 
     def _check(self) -> None:
         if not self._claim.is_file():
@@ -99,13 +93,13 @@ class _Lease:
         rivals = False
         for name in files.sizes(self._folder).keys() - {self._claim.name}:
             try:
-                content = self._folder.fs.cat_file(f"{self._folder.path}/{name}")  # One request: it may be changing.
+                content = files.read(self._folder / name)
             except FileNotFoundError:
                 continue
             if self._seen.get(name, (None,))[0] != content:
                 self._seen[name] = (content, time.monotonic())
             claim = json.loads(content)
-            is_dead = claim["machine"] == _machine() and not psutil.pid_exists(claim["pid"])
+            is_dead = claim["machine"] == scratch.machine() and not scratch.is_alive(claim["pid"])
             if is_dead or time.monotonic() - self._seen[name][1] > STALE_SECONDS:
                 files.remove(self._folder / name)
             else:

@@ -1,5 +1,8 @@
-"""Runs one element of a pipeline, in whichever thread, process or machine it reached."""
+"""Runs one element of a task in whichever thread, process or machine it reached, and keeps in touch with the driver."""
 
+import contextlib
+import dataclasses
+import functools
 import os
 import pickle
 import signal
@@ -7,27 +10,109 @@ import sys
 import sysconfig
 import threading
 import time
-from collections.abc import Callable, Iterable
+import types
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import PathFinder
-from multiprocessing import resource_tracker
-from types import ModuleType
 from typing import Any
 
-import cloudpickle
-from tensorflow_datasets.core import registered
+from upath import UPath
 
-from robo_datasets.building.run.signals import Signals, Stopped, Tick, Ticker
+from robo_datasets import files, retries, scratch
 from robo_datasets.errors import Error, SetupError, describe
 
+Tick = Callable[[int], None]  # A task reports the units that it has finished. Raises `Stopped` once the run is over.
 Task = Callable[[Any, Tick], None]
 
+GO_ON = "run the same command again: finished shards are kept."
 _unpacking = threading.Lock()
-_unpacked: dict[str, Task] = {}
+_unpacked: dict[str, Any] = {}
+
+
+class Stopped(BaseException):
+    """Unwinds a task whose run has ended. Not an `Exception`, so that no reader takes it for bad data."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Signals:
+    """A folder of small files, which every runner can reach. A run goes on while the file `running` is in it.
+
+    Stopping is a deletion, which works on a full disk too. Progress is in the names, so that one listing tells it.
+    """
+
+    folder: UPath
+
+    @property
+    def interval_s(self) -> float:
+        return 0.5 if files.is_local(self.folder) else 5.0
+
+    def start(self) -> None:
+        files.make_folder(self.folder)
+        (self.folder / "running").write_bytes(b"")
+
+    def stop(self) -> None:
+        files.remove(self.folder / "running")
+
+    def is_stopped(self) -> bool:
+        with contextlib.suppress(Exception):  # A refused request is no order to stop.
+            return not files.is_file(self.folder / "running")
+        return False
+
+    def units_done(self) -> int:
+        with contextlib.suppress(Exception):  # Progress is a courtesy.
+            reports = [name.split("-")[1:] for name in files.sizes(self.folder) if name.startswith("done-")]
+            return sum(dict(sorted((element, int(count)) for element, count in reports)).values())
+        return 0
+
+
+class _Ticker:
+    """The `Tick` of one element. Cheap enough to call for every frame."""
+
+    def __init__(self, signals: Signals, element: int) -> None:
+        self._signals, self._element = signals, element
+        self._done = self._told = 0
+        self._next_look = 0.0
+
+    def __call__(self, units: int) -> None:
+        self._done += units
+        if time.monotonic() >= self._next_look:
+            if self._signals.is_stopped():
+                raise Stopped
+            self.flush()
+            self._next_look = time.monotonic() + self._signals.interval_s
+
+    def flush(self) -> None:
+        if self._done > self._told:
+            with contextlib.suppress(Exception):
+                (self._signals.folder / f"done-{self._element}-{self._done}").write_bytes(b"")
+                if self._told:
+                    files.remove(self._signals.folder / f"done-{self._element}-{self._told}")
+            self._told = self._done
+
+    def start_over(self, wait_s: float) -> None:
+        self._done, until = 0, time.monotonic() + wait_s
+        while (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, 0.5))
+            self(0)
+
+
+def attempt(task: Task, number: int, element: Any, signals: Signals) -> None:
+    """Runs the task on one element unless the run has ended, and again after a passing fault."""
+    ticker = _Ticker(signals, number)
+    with contextlib.suppress(Stopped):
+        ticker(0)
+        retries.retried(lambda: task(element, ticker), pause=ticker.start_over)
+        ticker.flush()
+
+
+def explain(error: Exception) -> str:
+    return str(error) if isinstance(error, Error) else f"{describe(error)}. Once that is mended, {GO_ON}"
 
 
 def pack(task: Task, code: Iterable[object], *, same_machine: bool) -> bytes:
-    """Pickles a task. Of the classes and functions in `code`, those that a worker cannot import go along whole."""
-    modules = {sys.modules.get(getattr(item, "__module__", "")) for item in code}
+    """Pickles a task. The modules that define `code` go along whole if a worker cannot import them."""
+    import cloudpickle
+
+    modules = {sys.modules.get(getattr(item, "__module__", None) or "") for item in _parts(list(code), set())}
     carried = [module for module in modules if module and not _is_importable(module, same_machine=same_machine)]
     for module in carried:
         cloudpickle.register_pickle_by_value(module)
@@ -35,80 +120,77 @@ def pack(task: Task, code: Iterable[object], *, same_machine: bool) -> bytes:
         return bytes(cloudpickle.dumps(task))
     except (pickle.PicklingError, TypeError) as error:
         raise SetupError(
-            f"The builder cannot be sent to the workers ({error}). Open files and locks inside read_episode, or keep "
-            "the work in this process with --beam-pipeline-options direct_running_mode=in_memory."
+            f"The builder or a transform cannot be sent to the workers ({error}). Open files and locks where they are "
+            "used, or keep the work in this process with --beam-pipeline-options direct_running_mode=in_memory."
         ) from error
     finally:
         for module in carried:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _is_importable(module: ModuleType, *, same_machine: bool) -> bool:
+def _parts(items: Iterable[Any], seen: set[int]) -> Iterator[object]:
+    """Yields the functions and classes among `items`, and those that partials, methods and callable objects hold."""
+    for item in items:
+        if id(item) in seen or not (callable(item) or isinstance(item, list | tuple)):
+            continue
+        seen.add(id(item))
+        if isinstance(item, list | tuple):
+            yield from _parts(item, seen)
+        elif isinstance(item, type):
+            yield from item.__mro__
+        elif isinstance(item, functools.partial):
+            yield from _parts([item.func, *item.args, *item.keywords.values()], seen)
+        elif isinstance(item, types.MethodType):
+            yield from _parts([item.__func__, type(item.__self__), item.__self__], seen)
+        else:
+            yield item
+            yield from _parts([type(item), *getattr(item, "__dict__", {}).values()], seen)
+
+
+def _is_importable(module: types.ModuleType, *, same_machine: bool) -> bool:
     package, file = module.__name__.partition(".")[0], getattr(module, "__file__", None)
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    if package == "robo_datasets":
-        return True
     # `tfds build FOLDER` imports a builder from a folder that it then takes off the path.
     on_path = PathFinder.find_spec(package) is not None or package in sys.builtin_module_names
-    return on_path and (same_machine or file is None or file.startswith(installed))
+    return package == "robo_datasets" or (on_path and (same_machine or file is None or file.startswith(installed)))
 
 
-def attempt(task: Task | bytes, number: int, element: Any, signals: Signals) -> str | None:
-    """Runs the task on one element. On a fault, stops the run and returns the message."""
-    ticker = Ticker(signals, number)
-    try:
-        ticker(0)
-        (_unpack(task, signals.location) if isinstance(task, bytes) else task)(element, ticker)
-        ticker.flush()
-    except Stopped:
-        pass
-    except Exception as error:
-        signals.stop()
-        if isinstance(error, Error):
-            return str(error)
-        return f"{describe(error)}. Once that is mended, run the same command again: finished shards are kept."
-    return None
-
-
-def attempt_on_cluster(numbered: tuple[int, Any], task: bytes, signals: Signals) -> None:
-    """Leaves a fault as a file, since each runner wraps, retries or loses exceptions in its own way."""
-    number, element = numbered
-    if message := attempt(task, number, element, signals):
-        signals.fail(number, message)
-
-
-def _unpack(packed: bytes, run: str) -> Task:
+def unpack(run: str, read: Callable[[], bytes]) -> Any:
     """Unpickles a run's task once in each process, so that what it loads, such as a model, is loaded once."""
+    from tensorflow_datasets.core import registered
+
     with _unpacking:
         if run not in _unpacked:
             _unpacked.clear()
             with registered.skip_registration():  # A builder that came whole is defined anew on every run.
-                _unpacked[run] = pickle.loads(packed)
+                _unpacked[run] = pickle.loads(read())
         return _unpacked[run]
 
 
 def process_pool(count: int, **environment: str) -> Any:
-    """Starts local worker processes, which import their libraries while the caller goes on."""
+    """Starts local worker processes, which leave Ctrl-C to this one and end when it does."""
     import loky
 
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") if count > 1 else {}
-    pool = loky.ProcessPoolExecutor(count, initializer=_follow, initargs=(os.getpid(),), env=one_thread | environment)
-    resource_tracker.ensure_running()  # Started with the first worker, it would undo the mask below.
-    # The workers inherit this mask, which leaves Ctrl-C to the driver from their first instant.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
+    with contextlib.ExitStack() as stack:
+        for stream, redirect in ((sys.stdout, contextlib.redirect_stdout), (sys.stderr, contextlib.redirect_stderr)):
+            if stream is None:  # loky flushes both.
+                stack.enter_context(redirect(stack.enter_context(open(os.devnull, "w"))))
+        if threading.current_thread() is threading.main_thread():
+            handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Workers inherit this from their first instant.
+            stack.callback(signal.signal, signal.SIGINT, handler or signal.SIG_DFL)
+        pool = loky.ProcessPoolExecutor(
+            count, initializer=_follow, initargs=[os.getpid()], env=one_thread | environment
+        )
         pool.submit(int)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return pool
 
 
 def _follow(driver: int) -> None:
-    """Ends a worker process once its driver is gone, however that died."""
-
     def watch() -> None:
-        while os.getppid() == driver:
-            time.sleep(0.1)
+        while scratch.is_alive(driver):
+            time.sleep(0.2)
         os._exit(1)
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
