@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from robo_datasets.store.codecs import frames
-from robo_datasets.store.dataset import Dataset, Request, Run, decode_runs, encoded_frames
+from robo_datasets.store.codecs.codec import Run
+from robo_datasets.store.dataset import Dataset, Request
 from robo_datasets.store.fields import Field
 from robo_datasets.store.wire import Malformed
 
@@ -46,29 +46,36 @@ class _Plan:
         self._places = steps + (np.cumsum(stops - starts) - stops)[np.cumsum(opens) - 1]  # In the runs, end to end.
 
     def deliver(self, runs: Sequence[Run]) -> None:
-        field, out, rows = self._wanted.field, self._wanted.out, self._wanted.rows
-        if field.is_camera:
-            decoded = rows[self._first_use]
-            frames.decode_into(field, encoded_frames(runs), out, decoded)
-            repeats = decoded[self._distinct] != rows
-            out[rows[repeats]] = out[decoded[self._distinct[repeats]]]
-            return
-        values = decode_runs(field, runs)
-        if field.is_text:  # An instruction repeats at every step: keep one copy.
-            seen: dict[str, str] = {}
-            values.flat[:] = [seen.setdefault(text, text) for text in values.flat]
-        out[rows] = values[self._places[self._distinct]]
+        codec, out, rows = self._wanted.field.codec, self._wanted.out, self._wanted.rows
+        if codec.block_steps == 1:  # The runs hold only what is wanted.
+            codec.decode_into(runs, out, rows[self._first_use])
+            self._copy_repeats()
+        else:
+            out[rows] = codec.decode_runs(runs)[self._places[self._distinct]]
+
+    def read_in_place(self, dataset: Dataset) -> bool:
+        """Serves a field that needs no decoding. Returns False for any other."""
+        if not (dataset.reads_in_place(self._wanted.field) and self._wanted.out.flags.c_contiguous):
+            return False
+        dataset.read_in_place(self.requests, self._wanted.out, self._wanted.rows[self._first_use])
+        self._copy_repeats()
+        return True
+
+    def _copy_repeats(self) -> None:
+        out, rows = self._wanted.out, self._wanted.rows
+        firsts = rows[self._first_use][self._distinct]
+        repeats = firsts != rows
+        out[rows[repeats]] = out[firsts[repeats]]
 
 
 def read_into(dataset: Dataset, wanted: Sequence[Wanted]) -> None:
     """Serves all of `wanted` with one round of file access."""
-    plans = [_Plan(each) for each in wanted if len(each.rows)]
+    plans = [plan for each in wanted if len(each.rows) and not (plan := _Plan(each)).read_in_place(dataset)]
     if not plans:
         return
-    fetched = iter(dataset.fetch([request for plan in plans for request in plan.requests]))
-    for plan in plans:
+    for plan, runs in zip(plans, dataset.fetch_decodable([plan.requests for plan in plans]), strict=True):
         try:
-            plan.deliver([run for runs in itertools.islice(fetched, len(plan.requests)) for run in runs])
+            plan.deliver(runs)
         except Malformed:
             for request in plan.requests:
                 dataset.read_many([request])  # Alone, the one at fault raises an error that names its episode.

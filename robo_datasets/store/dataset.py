@@ -2,26 +2,28 @@
 
 import functools
 import io
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 from upath import UPath
 
 from robo_datasets import files
 from robo_datasets.errors import Error, SetupError, unknown
 from robo_datasets.selection import EpisodeChoice, EpisodeRanges
-from robo_datasets.store import index, locate, manifest, ranges
-from robo_datasets.store.codecs import blocks, frames
-from robo_datasets.store.codecs.packed import Packed
+from robo_datasets.store import index, locate, manifest, ranges, wire
+from robo_datasets.store.codecs.codec import Run
+from robo_datasets.store.codecs.frames import ImageFiles
 from robo_datasets.store.fields import Field
 from robo_datasets.store.wire import Malformed
 
 Request = tuple[int, str, int, int]  # An episode's position, a field, and a start and stop step inside the episode.
-Run = tuple[bytes, Sequence[int], int, int]  # Consecutive blocks of a record, their sizes, and the steps asked for.
 
 # An index this small is kept whole, which halves the requests of every read.
 _HELD_LOCAL_BYTES, _HELD_BUCKET_BYTES = 1 << 20, 8 << 20
+_IN_PLACE_BYTES = 16 << 10  # From this size on, a call for each step costs less than copying it.
 
 
 def read_manifest(folder: UPath) -> manifest.Manifest:
@@ -38,19 +40,17 @@ def read_manifest(folder: UPath) -> manifest.Manifest:
     return found
 
 
-def encoded_frames(runs: Sequence[Run]) -> Packed:
-    return Packed.of_blocks(b"".join([run[0] for run in runs]), [size for run in runs for size in run[1]])
+class _Place(NamedTuple):
+    """Where the blocks lie that one record gives to one request."""
 
-
-def decode_runs(field: Field, runs: Sequence[Run]) -> np.ndarray:
-    """Returns the steps of the runs, one after another."""
-    if field.is_camera:
-        encoded = encoded_frames(runs)
-        decoded = np.empty((len(encoded), *field.shape), field.dtype)
-        frames.decode_into(field, encoded, decoded, np.arange(len(encoded)))
-        return decoded
-    parts = [blocks.decode(field, data)[start:stop] for data, _, start, stop in runs] or [blocks.decode(field, b"")]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    request: int
+    shard: manifest.Shard
+    offset: int
+    sizes: Sequence[int]
+    crcs: Sequence[int]
+    record_crc: int
+    start: int  # The steps asked for, counted from the first block.
+    stop: int
 
 
 class Dataset:
@@ -133,26 +133,96 @@ class Dataset:
         """Returns decoded steps, [stop - start, *shape]; by default the whole episode."""
         return self.read_many([(episode, field, start, int(self.lengths[episode]) if stop is None else stop)])[0]
 
+    def has_files(self, field: str) -> bool:
+        """Tells whether the field is a camera whose frames `read_encoded` can give."""
+        return isinstance(self.field(field).codec, ImageFiles)
+
     def read_encoded(self, episode: int, field: str, start: int = 0, stop: int | None = None) -> list[bytes]:
         """Returns a camera's frames as the PNG or JPEG files that are stored."""
+        if not self.has_files(field):
+            raise SetupError(f"{field!r} of {self.name} is {self.fields[field].describe()}, not PNG or JPEG files.")
         request = (episode, field, start, int(self.lengths[episode]) if stop is None else stop)
-        return [frame for run in self.fetch([request])[0] for frame in blocks.byte_strings(run[0])]
+        return [frame for run in self.fetch([request])[0] for frame in wire.byte_strings(run.data)]
 
     def read_many(self, requests: Sequence[Request]) -> list[np.ndarray]:
         """As `read`, with the file access of all the requests done together."""
+        groups = [list(group) for _, group in itertools.groupby(requests, key=lambda request: request[:2])]
         results = []
-        for (episode, name, _, _), runs in zip(requests, self.fetch(requests), strict=True):
+        for group, runs in zip(groups, self.fetch_decodable(groups), strict=True):
+            episode, name = group[0][:2]
             try:
-                results.append(decode_runs(self.fields[name], runs))
+                steps = self.fields[name].codec.decode_runs(runs)
             except Malformed as error:
-                raise Error(
-                    f"{self.folder}, episode {self.episode_indices[episode]}, {name!r}: {error}. "
-                    "Leave that episode or field out."
-                ) from error
+                raise self.undecodable(episode, name, error) from error
+            ends = itertools.accumulate((stop - start for _, _, start, stop in group), initial=0)
+            results += [steps[start:stop] for start, stop in itertools.pairwise(ends)]
         return results
+
+    def undecodable(self, episode: int, field: str, error: Malformed) -> Error:
+        return Error(
+            f"{self.folder}, episode {self.episode_indices[episode]}, {field!r}: {error}. "
+            "Leave that episode or field out."
+        )
+
+    def reads_in_place(self, field: Field) -> bool:
+        """Tells whether `read_in_place` can read the field, and is the quicker way."""
+        is_large = field.size * field.array_dtype.itemsize >= _IN_PLACE_BYTES
+        return field.codec.raw_prefix is not None and is_large and files.is_local(self.shard_folder)
+
+    def read_in_place(self, requests: Sequence[Request], out: np.ndarray, rows: np.ndarray) -> None:
+        """Reads one field's steps from the disk straight into `out[rows]`, and checks them there."""
+        prefix = self.fields[requests[0][1]].codec.raw_prefix or b""
+        prefix_crc, targets = google_crc32c.value(prefix), iter(rows.tolist())
+        for name, places in itertools.groupby(self._locate(requests), key=lambda place: place.shard.file):
+            try:
+                with open(f"{self.shard_folder}/{name}", "rb", buffering=0) as file:
+                    for request, shard, offset, sizes, crcs, record_crc, _, _ in places:
+                        for size, crc, row in zip(sizes, crcs, targets, strict=False):
+                            file.seek(offset + len(prefix))
+                            step, offset = out[row], offset + size
+                            is_whole = len(prefix) + (file.readinto(step.data) or 0) == size
+                            if not is_whole or google_crc32c.extend(prefix_crc, step) ^ record_crc != crc:
+                                raise self._mismatch(shard, requests[request])
+            except FileNotFoundError as error:
+                raise self._damaged(self.shard_folder / name, "it has gone since the dataset was opened") from error
+
+    def fetch_decodable(self, groups: Sequence[Sequence[Request]]) -> list[list[Run]]:
+        """As `fetch`, giving the runs of each group of requests, which are for one field and will be decoded in turn.
+
+        A run also holds the earlier steps that its codec needs, less those that the request before it has brought.
+        """
+        results = self.fetch([request for group in groups for request in group])
+        bounds = list(itertools.accumulate(map(len, groups), initial=0))
+        needed: dict[int, Request] = {}
+        for group, bound in zip(groups, bounds, strict=False):
+            codec, reached = self.fields[group[0][1]].codec, (-1, 0)
+            for number, (episode, name, start, stop) in enumerate(group if codec.block_steps == 1 else (), bound):
+                if start < stop:
+                    if before := codec.steps_before(results[number][0]):
+                        first = max(start - before, 0)
+                        goes_on = (episode, first) < reached <= (episode, start)
+                        needed[number] = (episode, name, reached[1] if goes_on else first, start)
+                    reached = (episode, stop)
+        for number, earlier in zip(needed, self.fetch(list(needed.values())) if needed else (), strict=True):
+            data, sizes, start, stop = results[number][0]
+            added = [size for run in earlier for size in run.sizes]
+            data = b"".join([*(run.data for run in earlier), data])
+            results[number][0] = Run(data, [*added, *sizes], start + len(added), stop + len(added))
+        return [[run for runs in results[start:stop] for run in runs] for start, stop in itertools.pairwise(bounds)]
 
     def fetch(self, requests: Sequence[Request]) -> list[list[Run]]:
         """Returns, for each request, a run of checked blocks from each record that it touches."""
+        places = self._locate(requests)
+        wanted = [(place.shard.file, place.offset, place.offset + sum(place.sizes)) for place in places]
+        results: list[list[Run]] = [[] for _ in requests]
+        for place, data in zip(places, self._read(self.shard_folder, wanted), strict=True):
+            number, shard, _, sizes, crcs, crc, start, stop = place
+            if len(data) != sum(sizes) or index.block_checksums(map(io.BytesIO(data).read, sizes), crc) != list(crcs):
+                raise self._mismatch(shard, requests[number])
+            results[number].append(Run(data, sizes, start, stop))
+        return results
+
+    def _locate(self, requests: Sequence[Request]) -> list[_Place]:
         runs, row_ranges, row_bytes = [], [], index.BLOCK_ROW.itemsize
         for number, (episode, name, start, stop) in enumerate(requests):
             if not 0 <= start <= stop <= self.lengths.item(episode):
@@ -170,24 +240,16 @@ class Dataset:
                     row_ranges.append((shard.index_file, at + first * row_bytes, at + last * row_bytes))
                     runs.append((number, shard, offset, record_size, crc, low - first * size, high - first * size))
 
-        tables, data_ranges = [], []
+        places = []
         for run, (_, start, stop), data in zip(runs, row_ranges, self._read_index(row_ranges), strict=True):
-            number, shard, offset, record_size = run[:4]
+            number, shard, offset, record_size, crc, low, high = run
             if len(data) != stop - start:
                 raise self._mismatch(shard, requests[number])
             starts, sizes, crcs = index.parse_blocks(data)
             if not starts[0] + sum(sizes) == starts[-1] + sizes[-1] <= record_size:
                 raise self._mismatch(shard, requests[number])
-            tables.append((sizes, crcs))
-            data_ranges.append((shard.file, offset + starts[0], offset + starts[-1] + sizes[-1]))
-
-        results: list[list[Run]] = [[] for _ in requests]
-        read = self._read(self.shard_folder, data_ranges)
-        for (number, shard, _, _, crc, low, high), (sizes, crcs), data in zip(runs, tables, read, strict=True):
-            if len(data) != sum(sizes) or index.block_checksums(map(io.BytesIO(data).read, sizes), crc) != list(crcs):
-                raise self._mismatch(shard, requests[number])
-            results[number].append((data, sizes, low, high))
-        return results
+            places.append(_Place(number, shard, offset + starts[0], sizes, crcs, crc, low, high))
+        return places
 
     @functools.cached_property
     def _layouts(self) -> dict[str, tuple[int, list[tuple[int, int]]]]:

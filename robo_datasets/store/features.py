@@ -1,9 +1,8 @@
-"""Expresses fields as stock TFDS features."""
+"""Expresses fields as TFDS features."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow_datasets as tfds
 
 from robo_datasets.errors import Error
@@ -11,15 +10,7 @@ from robo_datasets.store.fields import Field
 
 
 def connector(field: Field) -> tfds.features.FeatureConnector:
-    doc = field.doc or None
-    if field.is_camera:
-        dtype = np.dtype(field.dtype).type
-        return tfds.features.Image(shape=field.shape, dtype=dtype, encoding_format=field.encoding, doc=doc)
-    if field.is_text and not field.shape:
-        return tfds.features.Text(doc=doc)
-    return tfds.features.Tensor(
-        shape=field.shape, dtype=np.str_ if field.is_text else np.dtype(field.dtype).type, doc=doc
-    )
+    return field.codec.feature(field.doc or None)
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,16 @@
 """What one stored field is, with no need of TensorFlow."""
 
+import functools
 import math
-from typing import Literal
 
 import msgspec
 import numpy as np
 
 from robo_datasets import limits
 from robo_datasets.errors import Error
+from robo_datasets.store.codecs import CODECS
+from robo_datasets.store.codecs.codec import Codec
+from robo_datasets.store.wire import Wire
 
 STEPS = "steps/"
 METADATA = "episode_metadata/"
@@ -23,14 +26,13 @@ DTYPES = frozenset(
     ]
 )
 
-Encoding = Literal["plain", "png", "jpeg", "bytes", "zlib"]
-Wire = Literal["bytes", "float", "int"]
+Encoding = str  # A key of `CODECS`.
 
 
 class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     """One column of the steps, such as "observation/image", or one scalar of the episode's metadata.
 
-    `shape` is that of one step. "bytes" and "zlib" are TFDS's tensor encodings: other writers use them, we do not.
+    `shape` is that of one step.
     """
 
     name: str
@@ -40,11 +42,15 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     doc: str = ""
     source_name: str | None = None  # What the recording calls it, where that differs.
     names: tuple[str, ...] | None = None  # One for each dimension of a vector.
-    lossy: bool = False  # Whether the build's own JPEG encoding changed the pixels.
+    lossy: bool = False  # Whether the build's own encoding changed the pixels.
+
+    @property
+    def codec(self) -> Codec:
+        return _codec(self.encoding, self.name, self.array_dtype, self.shape)
 
     @property
     def is_camera(self) -> bool:
-        return self.encoding in ("png", "jpeg")
+        return CODECS[self.encoding].IS_CAMERA
 
     @property
     def is_text(self) -> bool:
@@ -66,22 +72,12 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def wire(self) -> Wire:
-        """Which of a `tf.train.Feature`'s three lists holds it."""
-        if self.is_text or self.encoding != "plain":
-            return "bytes"
-        return "float" if "float" in self.dtype else "int"
-
-    @property
-    def items_per_step(self) -> int:
-        """Entries that one step takes in that list."""
-        return self.size if self.encoding == "plain" else 1
+        return self.codec.wire
 
     @property
     def block_steps(self) -> int:
-        """Steps in a block, the unit that the index locates and checksums. Changing this changes the format."""
-        if self.encoding != "plain":
-            return 1
-        return max(1, (64 if self.is_text else 4096) // self.size)
+        """Steps in a block, the unit that the index locates and checksums."""
+        return self.codec.block_steps
 
     def describe(self) -> str:
         kind = "text" if self.is_text else self.dtype
@@ -93,6 +89,10 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
         if not all(self.name.split("/")):
             raise Error(f"The field name {what} has an empty part. Rename it.")
         limits.check(f"levels in the name {what}", self.name.count("/") + 1, limits.NESTING)
+        if self.encoding not in CODECS:
+            raise Error(f"{what} has the encoding {self.encoding!r}, and this release knows {', '.join(CODECS)}.")
+        if self.is_text and self.encoding != "plain":
+            raise Error(f"{what} is text, which cannot be stored as {self.encoding}. Leave its encoding plain.")
         if self.dtype not in DTYPES or min(self.shape, default=1) < 1 or (self.is_camera and len(self.shape) != 3):
             raise Error(f"{what} is {self.describe()}, which cannot be stored. Leave it out with --fields.")
         if self.is_camera:
@@ -100,6 +100,11 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
             limits.check(f"channels of {what}", self.shape[2], 4)
         else:
             limits.check(f"values in one step of {what}", self.size, limits.STEP_VALUES)
+
+
+@functools.lru_cache(4096)
+def _codec(encoding: Encoding, name: str, dtype: np.dtype, shape: tuple[int, ...]) -> Codec:
+    return CODECS[encoding](name, dtype, shape)
 
 
 # What every dataset has, in its steps and in its metadata.

@@ -14,7 +14,6 @@ import google_crc32c
 import numpy as np
 
 from robo_datasets.store import records, wire
-from robo_datasets.store.codecs import blocks
 from robo_datasets.store.fields import STEPS, Field
 from robo_datasets.store.manifest import Shard, index_name
 from robo_datasets.store.wire import Malformed
@@ -114,7 +113,7 @@ def locate_steps(
     counts: list[int] = []
     bounds = []
     for field in fields:
-        count, edges = blocks.locate(field, record, spans.get(STEPS + field.name, wire.Span(None, 0, 0)))
+        count, edges = field.codec.locate(record, spans.get(STEPS + field.name, wire.Span(None, 0, 0)))
         if counts and count != counts[0]:
             raise Malformed(f"{field.name!r} has {count} steps but {fields[0].name!r} has {counts[0]}")
         counts.append(count)
@@ -129,9 +128,9 @@ def read_scalars(
     scalars = {}
     for field in fields:
         span = spans.get(prefix + field.name, wire.Span(None, 0, 0))
-        if blocks.locate(field, record, span)[0] != 1:
+        if field.codec.locate(record, span)[0] != 1:
             raise Malformed(f"{prefix + field.name!r} does not hold exactly one value")
-        scalars[field.name] = blocks.decode(field, record[span.start : span.stop]).tolist()[0]
+        scalars[field.name] = field.codec.decode(record[span.start : span.stop]).tolist()[0]
     return scalars
 
 

@@ -1,7 +1,6 @@
-"""Reads byte ranges of many files: by `pread` on a disk, by merged and concurrent requests in a bucket."""
+"""Reads byte ranges of many files: one by one on a disk, by merged and concurrent requests in a bucket."""
 
 import collections
-import os
 from collections.abc import Sequence
 
 from upath import UPath
@@ -26,12 +25,10 @@ def _read_local(folder: str, ranges: Sequence[Range]) -> list[bytes]:
     for number, (name, start, stop) in enumerate(ranges):
         by_file[name].append((number, start, stop))
     for name, wanted in by_file.items():
-        descriptor = os.open(f"{folder}/{name}", os.O_RDONLY)
-        try:
+        with open(f"{folder}/{name}", "rb", buffering=0) as file:
             for number, start, stop in wanted:
-                results[number] = os.pread(descriptor, stop - start, start)
-        finally:
-            os.close(descriptor)
+                file.seek(start)
+                results[number] = file.read(stop - start)
     return results
 
 

@@ -7,17 +7,20 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
 from robo_datasets.errors import Error
-from robo_datasets.store.fields import Wire
 
 Buffer = bytes | bytearray | memoryview
+Wire = Literal["bytes", "float", "int"]
 
 _LIST_NUMBERS: dict[Wire, int] = {"bytes": 1, "float": 2, "int": 3}
 _LIST_KINDS = {number: kind for kind, number in _LIST_NUMBERS.items()}
 _SHIFTS = np.arange(10, dtype=np.uint64) * np.uint64(7)
+# An entry is a tag, its length in 7-bit groups, and its bytes. The smallest entries with 2, 3, 4 and 5 groups:
+_LONGER_FROM = np.array([(1 << 7 * groups) + groups + 2 for groups in range(1, 5)])
 
 
 class Malformed(Error):
@@ -33,6 +36,34 @@ class Span:
     stop: int
 
 
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """Byte strings left in the buffer they were read into: an object each costs a tenth of small frames' decoding."""
+
+    data: bytes
+    starts: np.ndarray
+    stops: np.ndarray
+
+    @classmethod
+    def of_blocks(cls, data: bytes, sizes: Sequence[int]) -> "Packed":
+        """Finds the strings in entries of a bytes list, which lie end to end and have these sizes."""
+        whole = np.array(sizes, np.int64)
+        stops = whole.cumsum()
+        return cls(data, stops - whole + _LONGER_FROM.searchsorted(whole, "right") + 2, stops)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, number: int) -> bytes:
+        return self.data[self.starts.item(number) : self.stops.item(number)]
+
+    def peek(self, positions: np.ndarray, layout: np.dtype) -> np.ndarray:
+        """Reads a value at each position. Where one would not fit, the result means nothing."""
+        data = self.data.ljust(layout.itemsize)
+        everywhere: np.ndarray = np.ndarray(len(data) - layout.itemsize + 1, layout, data, strides=(1,))
+        return everywhere[np.minimum(np.maximum(positions, 0), len(everywhere) - 1)]
+
+
 @functools.lru_cache(4096)  # Small frames repeat their sizes.
 def header(number: int, size: int) -> bytes:
     """Returns the tag and length that precede `size` bytes in field `number`."""
@@ -42,6 +73,16 @@ def header(number: int, size: int) -> bytes:
         size >>= 7
     encoded.append(size)
     return bytes(encoded)
+
+
+def tagged(item: bytes) -> bytes:
+    """Returns one entry of a bytes list."""
+    return header(1, len(item)) + item
+
+
+def byte_strings(data: Buffer) -> list[bytes]:
+    """Returns the strings in a bytes list."""
+    return [bytes(data[start:stop]) for _, start, stop in items(data, 0, len(data))]
 
 
 def pack_integers(values: np.ndarray) -> bytes:

@@ -13,9 +13,9 @@ from benchmarks import video
 from benchmarks.build import codecs_alone
 from benchmarks.harness import CORES, Figures
 from benchmarks.peer_jobs import BATCH_SIZE, JOBS, time_batches
-from robo_datasets.store.codecs import frames, images
-from robo_datasets.store.codecs.packed import Packed
-from robo_datasets.store.dataset import Dataset, encoded_frames
+from robo_datasets.store.codecs import images
+from robo_datasets.store.codecs.codec import Run
+from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import Field
 
 
@@ -45,11 +45,11 @@ def codecs(job_name: str, source: str, folder: str) -> Figures:
     job, dataset = JOBS[job_name], Dataset(folder)
     camera = _camera(dataset)
     whole = [(episode, camera.name, 0, steps) for episode, steps in enumerate(dataset.lengths.tolist())]
-    episodes = [encoded_frames(runs) for runs in dataset.fetch(whole)]
-    pixels = [np.ones((len(files), *camera.shape), np.uint8) for files in episodes]
+    episodes = dataset.fetch(whole)
+    pixels = [np.ones((steps, *camera.shape), np.uint8) for steps in dataset.lengths]
 
-    def decode(files: Packed, out: np.ndarray) -> None:
-        frames.decode_into(camera, files, out, np.arange(len(files)))
+    def decode(runs: list[Run], out: np.ndarray) -> None:
+        camera.codec.decode_into(runs, out, np.arange(len(out)))
 
     decode_s = min(_on_all_cores(decode, episodes, pixels) for _ in range(3))
     if job_name == "pusht":

@@ -47,7 +47,7 @@ def test_stock_tfds_reads_it():
 
 def test_a_newer_format_is_refused(tmp_path):
     folder = shutil.copytree(DATA_DIR / "toy/1.0.0", tmp_path / "newer")
-    (folder / "robo_manifest.json").write_text(json.dumps({"format_version": 2, "layout": "unforeseen"}))
+    (folder / "robo_manifest.json").write_text(json.dumps({"format_version": 99, "layout": "unforeseen"}))
     for attempt in (rd.info, rd.verify, rd.episodes):
-        with pytest.raises(rd.Error, match="format version 2.*Upgrade"):
+        with pytest.raises(rd.Error, match="format version 99.*Upgrade"):
             attempt(folder)

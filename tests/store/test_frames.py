@@ -4,10 +4,9 @@ import imagecodecs
 import numpy as np
 import pytest
 
-from robo_datasets.store.codecs import blocks, frames, images, png, png_batch, png_stream
-from robo_datasets.store.codecs.packed import Packed
+from robo_datasets.store.codecs import frames, images, png, png_stream
 from robo_datasets.store.fields import Field
-from robo_datasets.store.wire import Malformed
+from robo_datasets.store.wire import Malformed, Packed, tagged
 
 
 def pictures(count, shape, seed=0):
@@ -15,13 +14,13 @@ def pictures(count, shape, seed=0):
 
 
 def packed(files):
-    tagged = [blocks.tagged(file) for file in files]
-    return Packed.of_blocks(b"".join(tagged), [len(block) for block in tagged])
+    blocks = [tagged(file) for file in files]
+    return Packed.of_blocks(b"".join(blocks), [len(block) for block in blocks])
 
 
 def decoded(encoded, shape, encoding):
     out = np.zeros((len(encoded), *shape), np.uint8)
-    frames.decode_into(Field("camera", "uint8", shape, encoding), packed(encoded), out, np.arange(len(out))[::-1])
+    frames.decode_into(Field("camera", "uint8", shape, encoding).codec, packed(encoded), out, np.arange(len(out))[::-1])
     return out[::-1]
 
 
@@ -45,7 +44,7 @@ def test_our_own_pngs_all_take_the_fast_path(count, shape):
     source = pictures(count, shape)
     out = np.zeros_like(source)
     files = packed(png.encode(frame, filtered=False) for frame in source)
-    assert png_batch.decode_into(files, out, np.arange(count)) == []
+    assert png.decode_into(files, out, np.arange(count)) == []
     np.testing.assert_array_equal(out, source)
 
 
@@ -69,7 +68,7 @@ def test_pngs_written_in_runs_are_the_same_bytes_though_the_source_reuses_its_fr
 @pytest.mark.parametrize("seed", range(6))
 def test_any_mixture_of_pngs_decodes_exactly(seed):
     source = pictures(12, (9, 11, 3), seed)
-    source[3] = png_batch._UNWRITTEN
+    source[3] = png._UNWRITTEN
     writers = [
         lambda frame: png.encode(frame, filtered=False),
         lambda frame: png.encode(frame, filtered=True),
@@ -95,7 +94,7 @@ def test_a_png_with_surplus_rows_leaves_no_stale_pixel():
     frame, head = np.full((9, 11, 3), 0, np.uint8), png.head(9, 11, 3)
     surplus = head + png.encode(np.concatenate([frame, frame]), filtered=False)[len(head) :]
     out = np.ones((1, *frame.shape), np.uint8)
-    assert png_batch.decode_into(packed([surplus]), out, np.arange(1)) == [0] or not out.any()
+    assert png.decode_into(packed([surplus]), out, np.arange(1)) == [0] or not out.any()
 
 
 def test_jpegs_decode_in_place_as_they_do_plainly():
@@ -110,4 +109,4 @@ def test_a_short_or_misshapen_jpeg_is_refused(size):
     field, whole = Field("camera", "uint8", (32, 32, 3), "jpeg"), images.encode_jpeg(pictures(1, (32, 32, 3))[0])
     for bad in (whole[:-200], images.encode_jpeg(pictures(1, (16, 64, 3))[0])):
         with pytest.raises(Malformed):
-            frames.decode_into(field, packed([bad]), np.empty((1, *size, 3), np.uint8), np.arange(1))
+            frames.decode_into(field.codec, packed([bad]), np.empty((1, *size, 3), np.uint8), np.arange(1))

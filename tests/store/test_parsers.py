@@ -12,7 +12,6 @@ from tensorflow_datasets.proto import tf_example_pb2
 
 import robo_datasets as rd
 from robo_datasets.store import index, manifest, records, wire
-from robo_datasets.store.codecs import blocks
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import METADATA
 
@@ -75,7 +74,7 @@ def test_a_damaged_example_is_refused_or_read_as_protobuf_reads_it(folder):
             spans = wire.parse_example(data)
             index.read_scalars(data, spans, stored.metadata_fields, prefix=METADATA)
             _, bounds = index.locate_steps(data, spans, stored.fields)
-            ours = {f.name: blocks.decode(f, data[b[0] : b[-1]]) for f, b in zip(stored.fields, bounds, strict=True)}
+            ours = {f.name: f.codec.decode(data[b[0] : b[-1]]) for f, b in zip(stored.fields, bounds, strict=True)}
             theirs = tf_example_pb2.Example.FromString(data).features.feature
             np.testing.assert_array_equal(ours["action"].ravel(), theirs["steps/action"].float_list.value)
             assert ours["count"].tolist() == theirs["steps/count"].int64_list.value
