@@ -86,6 +86,22 @@ class Browser:
     def text(self, selector):
         return self.evaluate(f"document.querySelector({selector!r}).innerText")
 
+    def point(self, selector):
+        """Scrolls an element to the middle of the window, and returns where its centre is."""
+        return self.evaluate(
+            f"{{ const e = document.querySelector({selector!r}); e.scrollIntoView({{block: 'center'}});"
+            "const box = e.getBoundingClientRect(); [box.x + box.width / 2, box.y + box.height / 2] }"
+        )
+
+    def mouse(self, kind, x, y, **more):
+        self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, **{"button": "left", "clickCount": 1, **more})
+
+    def click(self, selector, **more):
+        x, y = self.point(selector)
+        self.mouse("mouseMoved", x, y, button="none")
+        for kind in ("mousePressed", "mouseReleased"):
+            self.mouse(kind, x, y, **more)
+
     def faults(self):
         """Returns the page's uncaught exceptions, logged errors and requests to a network."""
         urls = [event["request"]["url"] for event in self._seen("Network.requestWillBeSent")]

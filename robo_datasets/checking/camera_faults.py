@@ -1,4 +1,4 @@
-"""Looks for blank and frozen cameras in a bounded sample of the frames."""
+"""Looks for blank, frozen and stuttering cameras in a bounded sample of the frames."""
 
 import itertools
 from collections import defaultdict
@@ -13,14 +13,17 @@ from robo_datasets.store import roles
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import Field
 
-Fault = Literal["black", "blank", "partly blank", "frozen", "partly frozen"]
+Fault = Literal["black", "blank", "partly blank", "frozen", "partly frozen", "repeats"]
 
 FRAMES_PER_EPISODE = 12
-_MAX_FRAMES = 40_000
+RUN_FRAMES = 25  # Consecutive frames of an episode, in which repeats are sought.
+_MAX_FRAMES = 40_000  # These two count the evenly spaced frames.
 _MAX_PIXELS = 3_000_000_000
 _THUMBNAIL_SIDE = 64
 _NOISE_LEVELS = 3  # What compression and sensor noise leave in a uint8 thumbnail.
 _MIN_FROZEN_STEPS = 10
+_MIN_REPEATS = 3
+_NEAR_STEPS = 5
 
 
 def sample(dataset: Dataset, episodes: Sequence[int]) -> list[int]:
@@ -63,7 +66,43 @@ def _fault(dataset: Dataset, episode: int, camera: Field) -> Fault | None:
         held = [steps[number] for number in run]
         if held[-1] - held[0] >= max(_MIN_FROZEN_STEPS, length // 4) and _moves(dataset, episode, held[0], held[-1]):
             return "partly frozen"
-    return None
+    return "repeats" if camera.dtype == "uint8" and _repeats(dataset, episode, camera) >= _MIN_REPEATS else None
+
+
+def _repeats(dataset: Dataset, episode: int, camera: Field) -> int:
+    """Counts, where the state moves fastest, the frames that show the one before while the scene is in motion."""
+    speeds = _speeds(dataset, episode)
+    count = min(RUN_FRAMES - 1, len(speeds))
+    if count <= _MIN_REPEATS:
+        return 0
+    first = int(np.convolve(np.sqrt(speeds), np.ones(count), "valid").argmax())
+    frames = roles.frames(dataset, episode, camera, range(first, first + count + 1))
+    pixels = np.abs(np.diff(np.stack([*map(_thumbnail, frames)]).astype(np.int16), axis=0)).reshape(count, -1)
+    changes = pixels.max(axis=1)
+    # With no state to vouch for the motion, a few blinking pixels do not count as it.
+    motion = changes if roles.states(dataset) else np.quantile(pixels, 0.99, axis=1)
+    speeds = np.convolve(speeds, np.ones(3), "same")  # The state may stutter with the camera.
+
+    def around(values: np.ndarray, at: int) -> float:
+        return float(min(values[max(at - _NEAR_STEPS, 0) : at].max(), values[at + 1 :][:_NEAR_STEPS].max()))
+
+    # A video codec leaves a repeated frame a little different, and makes a still scene flicker at its keyframes.
+    return sum(
+        around(motion, at) >= (max(24, 5 * changes[at]) if changes[at] else 8)
+        and speeds[first + at] > around(speeds[first : first + count], at) / 2
+        for at in range(1, count - 1)
+    )
+
+
+def _speeds(dataset: Dataset, episode: int) -> np.ndarray:
+    """Returns how far the state goes from each step to the next. With no state, the middle counts as fastest."""
+    count = int(dataset.lengths[episode]) - 1
+    if not (fields := roles.states(dataset)):
+        return 1 + np.hanning(count) / 10
+    state = np.hstack([dataset.read(episode, field.name).reshape(count + 1, -1) for field in fields]).astype(float)
+    state = np.nan_to_num(state, posinf=0, neginf=0)
+    speeds: np.ndarray = (np.abs(np.diff(state, axis=0)) / (np.ptp(state, axis=0) + 1e-12)).sum(axis=1)
+    return speeds
 
 
 def _thumbnail(frame: np.ndarray) -> np.ndarray:

@@ -1,8 +1,10 @@
-"""What makes a dataset unfit to train on: dead cameras, bad numbers and repeated episodes."""
+"""What makes a dataset unfit to train on: dead cameras, bad numbers, bad timing and repeated episodes."""
 
 import hashlib
+import re
+import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 import msgspec
@@ -12,19 +14,36 @@ from robo_datasets import progress
 from robo_datasets.checking import camera_faults
 from robo_datasets.checking.survey import Dimensions, Survey, as_matrix
 from robo_datasets.errors import counted, listed
+from robo_datasets.selection import EpisodeRanges
 from robo_datasets.store import roles
 from robo_datasets.store.dataset import Dataset
 
-Kind = Literal["shared", "duplicate", "nan", "blank", "frozen", "outlier", "constant", "sampled"]
+Kind = Literal[
+    "shared",
+    "duplicate",
+    "nan",
+    "blank",
+    "frozen",
+    "repeats",
+    "rate",
+    "echo",
+    "still",
+    "idle",
+    "outlier",
+    "constant",
+    "sampled",
+]
 
 _FAR = 10  # An outlier lies this many widths of the usual range beyond that range.
 _FAR_EPISODE = 50  # The same for a whole episode, which may rightly be the only one to use a joint.
+_IDLE_STEPS, _IDLE_SECONDS = 10, 0.5  # A shorter rest at either end is not worth a finding.
 _CAMERA_FAULTS: dict[camera_faults.Fault, tuple[Kind, str]] = {
     "black": ("blank", "is black"),
     "blank": ("blank", "shows one flat colour"),
     "partly blank": ("blank", "has blank frames"),
     "frozen": ("frozen", "shows one unchanging picture"),
     "partly frozen": ("frozen", "holds one picture for a quarter or more of the steps"),
+    "repeats": ("repeats", "repeats frames while the scene moves"),
 }
 
 
@@ -36,6 +55,8 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     text: str  # Stands alone: it names the field.
     episodes: tuple[int, ...]  # Each `episode_index`, ascending.
     dimensions: tuple[str, ...] = ()
+    groups: tuple[tuple[int, ...], ...] = ()  # Every set of identical episodes.
+    copies: tuple[int, ...] = ()  # The episodes to leave out so that one of each set remains.
 
 
 def find(dataset: Dataset) -> list[Finding]:
@@ -47,19 +68,49 @@ def examine(survey: Survey) -> list[Finding]:
     """As `find`, for the episodes of a survey."""
     signals = [each for each in survey.vectors.values() if roles.is_signal(each.field)]
     return [
-        *_repeats(survey),
+        *_duplicates(survey),
         *_non_finite(survey),
         *_cameras(survey),
+        *_rates(survey),
+        *_echoes(survey),
+        *_idle(survey),
         *(finding for each in signals for finding in _outliers(survey, each)),
         *(finding for each in signals for finding in _constants(survey, each)),
     ]
+
+
+def lines(dataset: Dataset, findings: Sequence[Finding]) -> list[str]:
+    """Puts findings into words for a terminal, with all their episodes."""
+    found = []
+    for finding in findings:
+        found += [finding.text, f"  episodes {spelled(finding.episodes)}"]
+        if finding.groups:
+            found.append("  identical: " + ", ".join(" = ".join(map(str, group)) for group in finding.groups))
+            found.append(f"  to keep one of each: --exclude {spelled(finding.copies)}")
+    if any(finding.kind not in ("sampled", "constant") for finding in findings):
+        start, name = build_command(dataset)
+        found += ["To build a copy without some episodes:", f"  {start} --name {name} --exclude EPISODES"]
+    return found
+
+
+def spelled(indices: Sequence[int]) -> str:
+    """Returns episodes as --exclude and --episodes take them: "3,7:9"."""
+    return str(EpisodeRanges.parse(indices)) if len(indices) else ""
+
+
+def build_command(dataset: Dataset) -> tuple[str, str]:
+    """Returns the start of a shell command that builds another dataset from this one, beside it, and a name for it."""
+    folder, tail = dataset.folder, (*dataset.name.split("/"), dataset.manifest.version)
+    beside = ["--data-dir", str(folder.parents[len(tail) - 1])] if folder.parts[-len(tail) :] == tail else []
+    name = re.sub(r"[^a-z0-9_]", "_", dataset.name.lower())[:90]
+    return shlex.join(["robo-datasets", "build", str(folder), *beside]), f"{name}_clean"
 
 
 def _indices(dataset: Dataset, episodes: Iterable[int]) -> tuple[int, ...]:
     return tuple(dataset.episode_indices[sorted(episodes)].tolist())
 
 
-def _repeats(survey: Survey) -> Iterator[Finding]:
+def _duplicates(survey: Survey) -> Iterator[Finding]:
     dataset = survey.dataset
     shared: dict[tuple[str, ...], list[list[int]]] = defaultdict(list)
     duplicates = []
@@ -70,19 +121,26 @@ def _repeats(survey: Survey) -> Iterator[Finding]:
         copies = ([episode for episode in group if dataset.split_of(episode) == side] for side in sides)
         duplicates += [each for each in copies if len(each) > 1]
 
-    def examples(groups: list[list[int]]) -> str:
-        sets = [" = ".join(map(str, _indices(dataset, each[:4]))) + " = ..." * (len(each) > 4) for each in groups[:3]]
-        return listed(sets, total=len(groups))
+    def finding(kind: Kind, text: str, groups: list[list[int]]) -> Finding:
+        sets = sorted(_indices(dataset, group) for group in groups)
+        shown = [" = ".join(map(str, each[:4])) + " = ..." * (len(each) > 4) for each in sets[:3]]
+        episodes = {episode for group in groups for episode in group}
+        kept = {min(group, key=lambda each: (dataset.split_of(each) != "train", each)) for group in groups}
+        return Finding(
+            kind=kind,
+            text=f"{text} ({listed(shown, total=len(sets))}).",
+            episodes=_indices(dataset, episodes),
+            groups=tuple(sets),
+            copies=_indices(dataset, episodes - kept),
+        )
 
     for splits, groups in shared.items():
-        episodes = [episode for group in groups for episode in group]
-        is_all = len(episodes) == len(dataset.select("+".join(splits)))
+        is_all = sum(map(len, groups)) == len(dataset.select("+".join(splits)))
         text = f"Splits {' and '.join(splits)} {'are identical: they ' * is_all}share {counted(len(groups), 'episode')}"
-        yield Finding(kind="shared", text=f"{text} ({examples(groups)}).", episodes=_indices(dataset, episodes))
+        yield finding("shared", text, groups)
     if duplicates:
-        episodes = [episode for group in duplicates for episode in group]
-        text = f"{len(episodes):,} episodes have a duplicate in their own split ({examples(duplicates)})."
-        yield Finding(kind="duplicate", text=text, episodes=_indices(dataset, episodes))
+        text = f"{sum(map(len, duplicates)):,} episodes have a duplicate in their own split"
+        yield finding("duplicate", text, duplicates)
 
 
 def _identical(survey: Survey) -> Iterator[list[int]]:
@@ -121,6 +179,49 @@ def _cameras(survey: Survey) -> Iterator[Finding]:
         yield Finding(kind="sampled", text=text, episodes=_indices(dataset, seen))
 
 
+def _among(survey: Survey, count: int) -> str:
+    return f"{count:,} of {counted(len(survey.episodes), 'episode')}"
+
+
+def _rates(survey: Survey) -> Iterator[Finding]:
+    if survey.clock and (rates := survey.other_rates):
+        span = " to ".join(dict.fromkeys(f"{end(rates.values()):.3g}" for end in (min, max)))
+        name, declared = survey.clock.name, survey.dataset.manifest.rate_hz
+        text = f"The rate is said to be {declared:g} Hz, but {name} runs at {span} Hz in {_among(survey, len(rates))}."
+        yield Finding(kind="rate", field=name, text=text, episodes=_indices(survey.dataset, rates))
+
+
+def _echoes(survey: Survey) -> Iterator[Finding]:
+    for (action, observed), found in survey.echoes.items():
+        labels = roles.labels(survey.dataset.fields[action])
+        equal = [labels[number] for number in sorted(set().union(*found.values()))]
+        part = f" (dimensions {listed(equal)})" if len(equal) < len(labels) else ""
+        yield Finding(
+            kind="echo",
+            field=action,
+            text=f"{action}{part} equals the next step's {observed} exactly in {_among(survey, len(found))}: "
+            "it holds where the robot went, which may not be what it was told.",
+            episodes=_indices(survey.dataset, found),
+            dimensions=tuple(equal),
+        )
+
+
+def _idle(survey: Survey) -> Iterator[Finding]:
+    dataset = survey.dataset
+    least = max(_IDLE_STEPS, _IDLE_SECONDS * (dataset.manifest.rate_hz or 0))
+    if still := [each for each, moving in survey.moving.items() if not moving and dataset.lengths[each] >= least]:
+        text = f"Neither the state nor the action moves in {_among(survey, len(still))}."
+        yield Finding(kind="still", text=text, episodes=_indices(dataset, still))
+    rests = {each: (steps.start, dataset.lengths[each] - steps.stop) for each, steps in survey.moving.items() if steps}
+    if idle := {episode: ends for episode, ends in rests.items() if max(ends) >= least}:
+        starts, ends = np.array([*idle.values()]).T
+        text = (
+            f"The robot waits at the start or the end of {_among(survey, len(idle))}, for up to {starts.max():,} steps "
+            f"before it moves and {ends.max():,} after. --trim-idle drops these {starts.sum() + ends.sum():,} steps."
+        )
+        yield Finding(kind="idle", text=text, episodes=_indices(dataset, idle))
+
+
 def _constants(survey: Survey, seen: Dimensions) -> Iterator[Finding]:
     constant = np.flatnonzero(seen.low == seen.high)
     if len(constant) and survey.steps > 1:
@@ -138,6 +239,8 @@ def _constants(survey: Survey, seen: Dimensions) -> Iterator[Finding]:
 def _outliers(survey: Survey, seen: Dimensions) -> Iterator[Finding]:
     dataset, field = survey.dataset, seen.field
     low, high = np.array([*map(_fences, seen.samples(), seen.episode_extremes())]).T
+    tiny = 0.01 * min(1, np.nan_to_num(seen.high - seen.low).max())  # The tremor of an unused joint is no spike.
+    low, high = low - tiny, high + tiny
     wild = np.flatnonzero((seen.low < low) | (seen.high > high))
     if not len(wild):
         return

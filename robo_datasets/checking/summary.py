@@ -11,7 +11,7 @@ import numpy as np
 from upath import UPath
 
 from robo_datasets import files
-from robo_datasets.errors import Error, SetupError, counted, listed, unknown
+from robo_datasets.errors import Error, SetupError, counted, unknown
 from robo_datasets.progress import size_text
 from robo_datasets.store import locate, report
 from robo_datasets.store.dataset import Dataset, read_manifest
@@ -50,8 +50,10 @@ def info_text(name: files.Location, *, data_dir: files.Location | None, check: b
     lines = [f"{manifest.full_name} {manifest.version} in {found}", f"  {'source':<10} {manifest.source.path}"]
     lines += [*_fact_lines(manifest.rate_hz, manifest.robot, manifest.license), *report.body_lines(manifest)]
     if check:
-        findings = [f"  {f.text} (episodes {listed(f.episodes)})" for f in _findings(found)]
-        lines += ["Findings", *(findings or ["  none"])]
+        from robo_datasets.checking import findings
+
+        said = findings.lines(Dataset(found), _findings(found))
+        lines += ["Findings", *(f"  {line}" for line in said or ["none"])]
     return "\n".join([*lines, *_citation_lines(manifest.citation), *report.load_lines(manifest, found)])
 
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from robo_datasets import progress
+from robo_datasets.checking import timing
+from robo_datasets.editing.idle import moving_steps
 from robo_datasets.store import roles
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import Field
@@ -56,12 +58,19 @@ class Survey:
       vectors: The dimensions of each field that is narrow enough to have its own.
       non_finite: For each field that has any, the NaN and infinite values in each episode.
       alike: Groups of episodes, with steps, whose signals are equal bit for bit.
+      moving: The steps of each episode over which the robot moves.
+      other_rates: The true rate of each episode whose clock contradicts the declared one.
+      echoes: By action field and observed field, the dimensions in each episode that equal the next observation.
     """
 
     def __init__(self, dataset: Dataset, episodes: Sequence[int]) -> None:
         self.dataset, self.episodes = dataset, episodes
         self.vectors = {field.name: Dimensions(field) for field in roles.vectors(dataset)}
         self.non_finite: dict[str, dict[int, int]] = defaultdict(dict)
+        self.moving: dict[int, range] = {}
+        self.other_rates: dict[int, float] = {}
+        self.echoes: dict[tuple[str, str], dict[int, list[int]]] = defaultdict(dict)
+        self.clock = timing.clock(dataset)
         self.steps = int(dataset.lengths[episodes].sum())
         self.sampled_steps = 0
 
@@ -87,4 +96,13 @@ class Survey:
                     )
             if len(sampled):
                 by_digest[digest.digest()].append(episode)
+                self._time(episode, {field.name: values for field, values in zip(fields, read, strict=True)})
         self.alike = [group for group in by_digest.values() if len(group) > 1]
+
+    def _time(self, episode: int, columns: dict[str, np.ndarray]) -> None:
+        self.moving[episode] = range(self.dataset.lengths[episode])[moving_steps(columns)]
+        declared = self.dataset.manifest.rate_hz
+        if self.clock and declared and (rate_hz := timing.other_rate(columns[self.clock.name], declared)):
+            self.other_rates[episode] = rate_hz
+        for pair, dimensions in timing.echoes(columns, [each.field for each in self.vectors.values()]).items():
+            self.echoes[pair][episode] = dimensions

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 import toy
+from motions import moving_episode
 
-from robo_datasets.checking import camera_faults, survey
+import robo_datasets as rd
+from robo_datasets.checking import camera_faults, survey, timing
 from robo_datasets.checking.findings import find
 from robo_datasets.store.dataset import Dataset
 
@@ -90,6 +92,80 @@ def test_duplicates_need_equal_numbers_and_frames(tmp_path):
     ]
 
 
+def test_the_terminal_names_every_episode_and_pair(cli, tmp_path):
+    episodes = healthy(12, steps=3)
+    folder = toy.build(tmp_path, episodes * 2, splits=["eval"] * 12 + ["train"] * 12)
+    for command in (["info", folder, "--check"], ["preview", folder, "-o", tmp_path / "a.html"]):
+        lines = [line.strip() for line in cli(*command).stdout.splitlines()]
+        assert "episodes 0:24" in lines
+        assert "identical: " + ", ".join(f"{number} = {number + 12}" for number in range(12)) in lines
+        assert "to keep one of each: --exclude 0:12" in lines
+
+
+def test_long_rests_at_either_end_are_idle(tmp_path):
+    episodes = [moving_episode(seed) for seed in range(4)]
+    for name in ("action", "observation/state"):
+        episodes[0][name][:5] = episodes[0][name][5]
+        episodes[1][name][:12] = episodes[1][name][12]
+        episodes[2][name][25:] = episodes[2][name][25]
+    [found] = findings(tmp_path, episodes, rate_hz=20)
+    assert (found.kind, found.episodes) == ("idle", (1, 2))
+    assert "up to 12 steps before it moves and 14 after. --trim-idle drops these 26 steps." in found.text
+
+
+@pytest.mark.parametrize(
+    ("stamps", "rate_hz"),
+    [
+        (np.arange(99) / 18.5, 18.5),
+        (1.7e9 + np.arange(99) / 18.5, 18.5),
+        (1_700_000_000 * 10**9 + np.arange(99) * 40_000_000, 25),
+        (np.cumsum([50, 50, 50, 100] * 25 + [50]), 16.0),  # Milliseconds, with dropped steps.
+        (np.arange(99) / 20 + np.random.default_rng(0).uniform(0, 0.04, 99), None),
+        (np.arange(99) / 19.98, None),
+        (np.arange(99), None),
+        (np.zeros(99), None),
+        ((1.7e9 + np.arange(9999) / 20).astype(np.float32), None),
+        (np.array([0, np.nan, 5]), None),
+    ],
+)
+def test_a_clock_in_any_unit_shows_the_true_rate(stamps, rate_hz):
+    assert timing.other_rate(stamps, 20) == (rate_hz and pytest.approx(rate_hz, rel=0.01))
+
+
+def test_a_nested_action_that_is_the_next_state_is_found_but_a_gripper_is_not(tmp_path):
+    episodes = [moving_episode(seed) for seed in range(3)]
+    for episode in episodes:
+        episode["action/world_vector"] = episode.pop("action")
+        episode["action/gripper"], episode["observation/state"][:, 2] = np.arange(40) >= 20, np.arange(40) >= 21
+    episodes[1]["action/world_vector"][:-1, :2] = episodes[1]["observation/state"][1:, :2]
+    [found] = findings(tmp_path, episodes, rate_hz=20)
+    assert (found.kind, found.field, found.episodes) == ("echo", "action/world_vector", (1,))
+    assert found.dimensions == ("0", "1")
+
+
+@pytest.mark.parametrize("has_state", [True, False])
+def test_repeated_frames_are_found_through_compression_noise(tmp_path, has_state):
+    episodes = [moving_episode(seed) for seed in range(4)]
+    for episode, shown in zip(
+        episodes[1:], [np.arange(40) // 3, np.arange(40) * 4 // 5, np.arange(40) // 2], strict=True
+    ):
+        episode["observation/image"] = episode["observation/image"][shown]
+    episodes[3]["observation/image"] ^= episodes[0]["observation/image"] % 4
+    for episode in episodes * (not has_state):
+        del episode["observation/state"]
+    assert brief(findings(tmp_path, episodes, rate_hz=20)) == {("repeats", "observation/image", (1, 2, 3))}
+
+
+def test_real_so101_waits_and_real_g1_shows_each_frame_twice(recordings, tmp_path):
+    def real(path, name, **options):
+        rd.build(recordings / "lerobot" / path, name=name, data_dir=tmp_path, workers=1, **options)
+        return brief(find(Dataset(name, tmp_path)))
+
+    fields = ["action", "observation/state", "timestamp"]
+    assert real("v30-so101-novideo", "arm", fields=fields) == {("idle", "", (0, 2, 3))}
+    assert real("v21-g1-av1", "body", episodes="2") == {("repeats", "observation/cam_high", (2,))}
+
+
 def test_a_large_dataset_says_that_its_cameras_were_sampled(tmp_path, monkeypatch):
     monkeypatch.setattr(camera_faults, "_MAX_FRAMES", 3 * camera_faults.FRAMES_PER_EPISODE)
     [found] = findings(tmp_path, healthy(5))
@@ -101,8 +177,6 @@ def test_real_pusht_raises_no_alarm(real_pusht):
 
 
 def test_real_bridge_has_a_black_camera_and_identical_splits(recordings, tmp_path):
-    import robo_datasets as rd
-
     dataset = Dataset(rd.build(recordings / "rlds/bridge_dataset", name="wx", data_dir=tmp_path, workers=1).data_dir)
     found = find(dataset)
     assert found[0].text.startswith("Splits train and eval are identical: they share 25 episodes")

@@ -8,6 +8,11 @@ const KINDS = {
   nan: ["NaN", "bad"],
   blank: ["Blank camera", "bad"],
   frozen: ["Frozen camera", "bad"],
+  repeats: ["Repeated frames", "warn"],
+  rate: ["Other rate", "warn"],
+  echo: ["Action is state", "warn"],
+  still: ["No movement", "bad"],
+  idle: ["Idle steps", "warn"],
   outlier: ["Outliers", "warn"],
   constant: ["Constant", "warn"],
 };
@@ -40,6 +45,8 @@ const canvas = (width, ...children) =>
   svg("svg", { viewBox: `0 0 ${width} 100`, preserveAspectRatio: "none" }, ...children);
 const faint = (...children) => html("p", { class: "faint" }, ...children);
 const tag = (kind, text) => html("span", { class: `tag ${KINDS[kind][1]}` }, text);
+const button = (label, onclick) => html("button", { type: "button", onclick }, label);
+const entry = (label, ...body) => html("div", { class: "finding" }, label, html("div", {}, ...body));
 
 function table(headings, rows) {
   const row = (cell, texts) => html("tr", {}, ...texts.map((text) => html(cell, {}, text)));
@@ -55,18 +62,31 @@ function duration(seconds) {
 }
 
 function drawHeader() {
-  const count = data.findings.length;
-  const isGrave = data.findings.some(({ kind }) => KINDS[kind][1] === "bad");
+  const warnings = data.notes.filter(([kind]) => kind === "warning").map(([, text]) => text);
+  const skipped = data.skipped.reduce((sum, [count]) => sum + count, 0);
   const scope = data.split === "all" ? "" : ` in split ${data.split}`;
-  find("#verdict").className = isGrave ? "bad" : count ? "warn" : "good";
+  const faults = [
+    data.findings.length && counted(data.findings.length, "finding") + scope,
+    skipped && counted(skipped, "skipped episode"),
+    warnings.length && counted(warnings.length, "build warning"),
+  ].filter(Boolean);
+  const isGrave = data.findings.some(({ kind }) => KINDS[kind][1] === "bad");
+  find("#verdict").className = isGrave ? "bad" : faults.length ? "warn" : "good";
   find("#verdict").append(
-    count ? `${counted(count, "finding")}${scope} to weigh before training` : `The checks found nothing wrong${scope}`,
+    faults.length
+      ? `${new Intl.ListFormat("en-GB").format(faults)} to weigh before training`
+      : `The checks found nothing wrong${scope}`,
   );
+  const row = (label, ...body) => entry(html("span", { class: "tag warn" }, label), ...body);
+  for (const [count, ids, reason] of data.skipped) {
+    find("#build-faults").append(row(`${whole(count)} skipped`, html("p", {}, reason), faint(ids)));
+  }
+  for (const text of warnings) find("#build-faults").append(row("Warning", html("p", {}, text)));
   const totals = {
     Episodes: whole(data.episodes),
     Steps: whole(data.steps),
     Rate: data.rateHz ? `${short(data.rateHz)} Hz` : "not stated",
-    ...(data.rateHz && { Duration: duration(data.steps / data.rateHz) }),
+    ...(data.rateHz && { Duration: duration(data.seconds) }),
     Cameras: data.cameras.length,
   };
   for (const [name, value] of Object.entries(totals)) {
@@ -74,28 +94,21 @@ function drawHeader() {
   }
 }
 
-/** Writes ascending numbers with runs joined: "0–3, 7". */
-function ranges(numbers) {
-  const runs = [];
-  for (const number of numbers) {
-    if (runs.at(-1)?.[1] === number - 1) runs.at(-1)[1] = number;
-    else runs.push([number, number]);
-  }
-  return runs.map(([first, last]) => (first === last ? first : `${first}–${last}`)).join(", ");
-}
-
 function drawFindings() {
-  if (!data.findings.length) {
-    const text = "None: no blank or frozen camera, constant dimension, NaN, outlier, duplicate or shared episode.";
-    find("#findings").append(html("p", {}, text));
-  }
-  for (const { kind, text, episodes, count } of data.findings) {
-    const rest = count > episodes.length ? ` and ${whole(count - episodes.length)} more` : "";
-    const where = faint(`Episode${count === 1 ? "" : "s"} ${ranges(episodes)}${rest}. `);
-    const clip = data.clips.find(({ index }) => episodes.includes(index));
-    if (clip) where.append(html("a", { href: "#episodes", onclick: () => load(clip) }, `Show episode ${clip.index}`));
-    const body = html("div", {}, html("p", {}, text), where);
-    find("#findings").append(html("div", { class: "finding" }, tag(kind, KINDS[kind][0]), body));
+  if (!data.findings.length) find("#findings").append(html("p", {}, "None in the episodes that were checked."));
+  for (const { kind, text, episodes, groups, copies } of data.findings) {
+    const numbers = new Set(parse(episodes));
+    const body = [html("p", {}, text), faint(`Episode${numbers.size === 1 ? "" : "s"} `, html("code", {}, episodes))];
+    if (groups.length) body.push(faint(`Identical: ${groups.map((group) => group.join(" = ")).join(", ")}`));
+    const actions = html("p", { class: "actions" });
+    if (kind === "idle") actions.append(button("Trim them", () => ((find("#trim").checked = true), mark([], true))));
+    if (copies) actions.append(button("Mark the copies", () => mark(parse(copies), true)));
+    else if (numbers.size < data.episodes) {
+      actions.append(button(numbers.size === 1 ? "Mark it" : `Mark all ${whole(numbers.size)}`, () => mark(numbers, true)));
+    }
+    const clip = data.clips.find(({ index }) => numbers.has(index));
+    if (clip) actions.append(html("a", { href: "#episodes", onclick: () => load(clip) }, `Show episode ${clip.index}`));
+    find("#findings").append(entry(tag(kind, KINDS[kind][0]), ...body, actions));
   }
 }
 
@@ -137,15 +150,93 @@ function drawFacts() {
   const features = find("#features");
   features.append(table(["Step field", "Type", "Meaning"], data.fields));
   features.append(html("h3", {}, "Episode metadata"), table(["Field", "Type", "Meaning"], data.metadataFields));
-  const notes = data.notes.map(([kind, field, text, count]) => [
-    kind,
-    `${field && `${field}: `}${text}${count ? ` (${counted(count, "episode")})` : ""}`,
-  ]);
-  const [skipped, ids] = data.skipped;
-  if (skipped) notes.push(["skipped", `${counted(skipped, "bad episode")}: ${ids}`]);
   const origin = Object.entries(data.about).filter(([, value]) => value);
-  features.append(html("h3", {}, "Origin"), table([], [...origin, ...notes]));
+  features.append(html("h3", {}, "Origin"), table([], [...origin, ...data.conventions, ...data.notes]));
   find("#sampling").append(html("ul", {}, ...data.sampling.map((line) => html("li", {}, line))));
+}
+
+// Marks
+
+/** Reads "3,7:9" as pairs of a start and a stop. */
+function spans(text) {
+  return text.split(",").filter((part) => part.trim()).map((part) => {
+    const [match, start, colon, stop] = /^\s*(\d*)\s*(:?)\s*(\d*)\s*$/.exec(part) ?? [];
+    if (!match || (stop && !colon)) throw new Error(`Cannot read “${part}” as episodes. Write them as in 3,7:9.`);
+    return [Number(start), colon ? Number(stop || Infinity) : Number(start) + 1, part];
+  });
+}
+
+const EPISODES = spans(data.indices).flatMap(([start, stop]) => Array.from({ length: stop - start }, (_, n) => start + n));
+let marked = new Set();
+
+/** Returns the place in EPISODES of the first that is not below a number. */
+function place(number) {
+  let [low, high] = [0, EPISODES.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (EPISODES[middle] < number) low = middle + 1;
+    else high = middle;
+  }
+  return low;
+}
+
+function parse(text) {
+  return spans(text).flatMap(([start, stop, part]) => {
+    const found = EPISODES.slice(place(start), place(stop));
+    if (!found.length) throw new Error(`This dataset has no episode ${part}.`);
+    return found;
+  });
+}
+
+function spell(numbers) {
+  const runs = [];
+  for (const number of [...numbers].sort((a, b) => a - b)) {
+    if (runs.at(-1)?.[1] === number) runs.at(-1)[1]++;
+    else runs.push([number, number + 1]);
+  }
+  return runs.map(([start, stop]) => (stop === start + 1 ? start : `${start}:${stop}`)).join(",");
+}
+
+function mark(numbers, isOn) {
+  for (const number of numbers) marked[isOn ? "add" : "delete"](number);
+  find("#marked").value = spell(marked);
+  drawCommand();
+}
+
+/** Only digits and a checked name are added to the start of the command, which Python quoted. */
+function drawCommand() {
+  const [name, trim, state] = [find("#new-name").value.trim(), find("#trim").checked, find("#fix-state")];
+  let command = "";
+  try {
+    marked = new Set(parse(find("#marked").value));
+    if (marked.size === EPISODES.length) throw new Error("Every episode is marked, so none would be left.");
+    if (!/^[a-z][a-z0-9_]*$/.test(name) || name === data.name) {
+      throw new Error("Give a new name of lower-case letters, digits and _, which starts with a letter.");
+    }
+    const flags = `${marked.size ? ` --exclude ${spell(marked)}` : ""}${trim ? " --trim-idle" : ""}`;
+    command = flags && `${data.command[0]} --name ${name}${flags}`;
+    state.className = "faint";
+    state.textContent = command
+      ? `This keeps ${whole(EPISODES.length - marked.size)} of ${counted(EPISODES.length, "episode")}, and leaves ${data.name} as it is.`
+      : "Mark episodes here, at a finding or in the player, to get the command.";
+  } catch (error) {
+    [state.className, state.textContent] = ["bad", error.message];
+  }
+  [find("#command").textContent, find("#run").hidden, find("#copy").textContent] = [command, !command, "Copy"];
+  find("#mark").checked = marked.has(clip?.index);
+  data.clips.forEach(({ index }, n) => find("#tabs").children[n].classList.toggle("marked", marked.has(index)));
+}
+
+function drawFix() {
+  find("#new-name").value = data.command[1];
+  find("#choices").oninput = drawCommand;
+  find("#mark").onchange = (event) => mark([clip.index], event.target.checked);
+  find("#copy").onclick = async () => {
+    getSelection().selectAllChildren(find("#command"));
+    const isCopied = await navigator.clipboard?.writeText(find("#command").textContent).then(() => true, () => false);
+    find("#copy").textContent = isCopied ? "Copied" : "Press Ctrl+C";
+  };
+  drawCommand();
 }
 
 // Player
@@ -173,9 +264,11 @@ class Clock {
 const video = find("video");
 const media = data.cameras.length ? video : new Clock();
 let clip;
+const alone = new Map(); // The lines chosen in each field's plot, which outlast a change of episode.
 let followers = []; // Each moves one plot to a frame.
 
 const currentFrame = () => Math.min(clip.frames - 1, Math.floor(media.currentTime * clip.playbackHz));
+const moment = (frame) => `step ${frame * clip.stride}${clip.seconds ? ` · ${clip.seconds[frame].toFixed(2)} s` : ""}`;
 
 function seek(frame) {
   media.currentTime = (frame + 0.5) / clip.playbackHz; // The middle of a frame, which no rounding leaves.
@@ -202,57 +295,71 @@ function follow() {
   const step = frame * clip.stride;
   find("#play").textContent = media.paused ? "Play" : "Pause";
   find("#seek").value = frame;
-  find("#position").textContent = `step ${step}${data.rateHz ? ` · ${(step / data.rateHz).toFixed(2)} s` : ""}`;
+  find("#position").textContent = moment(frame);
   find("#instruction").textContent = clip.instructions.findLast(([first]) => first <= step)?.[1] ?? "";
   for (const follower of followers) follower(frame);
 }
 
-/** Returns a figure with a line for each dimension. Its legend shows the values at the playhead, and hides lines. */
+/** Returns a figure with a line for each dimension. Its legend shows the values at the playhead, and chooses lines. */
 function plot({ name, labels, lines }) {
   const width = Math.max(1, clip.frames - 1);
   const colour = (number) => COLOURS[number % COLOURS.length];
   const paths = lines.map((_, number) => svg("path", { stroke: colour(number) }));
   const readouts = lines.map(() => html("output", {}));
   const playhead = svg("line", { class: "playhead", y1: 0, y2: 100 });
-  const span = html("span", { class: "faint" });
-  const hidden = new Set();
+  const scale = html("div", { class: "y-axis" });
+  if (!alone.has(name)) alone.set(name, new Set());
+  const chosen = alone.get(name);
+  const isShown = (number) => !chosen.size || chosen.has(number);
 
   function drawLines() {
-    const values = lines.flatMap((line, number) => (hidden.has(number) ? [] : line)).filter((value) => value !== null);
+    const values = lines.flatMap((line, number) => (isShown(number) ? line : [])).filter((value) => value !== null);
     const low = values.reduce((a, b) => Math.min(a, b), Infinity);
     const high = values.reduce((a, b) => Math.max(a, b), -Infinity);
     const y = (value) => (high > low ? 95 - (90 * (value - low)) / (high - low) : 50).toFixed(2);
-    span.textContent = values.length ? `${short(low)} to ${short(high)}` : "";
+    const digits = short(low) === short(high) ? 7 : 4;
+    const ticks = high > low ? [high, low] : values.slice(0, 1);
+    scale.replaceChildren(...ticks.map((value) => html("span", {}, short(value, digits))));
     lines.forEach((line, number) => {
       const point = (value, x) => ((line[x - 1] ?? null) === null ? `M${x} ${y(value)}h0` : `L${x} ${y(value)}`);
-      const points = hidden.has(number) ? [] : line.map((value, x) => (value === null ? "" : point(value, x)));
+      const points = isShown(number) ? line.map((value, x) => (value === null ? "" : point(value, x))) : [];
       paths[number].setAttribute("d", points.join(""));
+      legend[number].setAttribute("aria-pressed", isShown(number));
     });
   }
 
   const legend = labels.map((label, number) => {
-    const attributes = { type: "button", title: label, "aria-pressed": true, style: `border-color:${colour(number)}` };
-    const button = html("button", attributes, html("span", {}, label), readouts[number]);
-    button.onclick = () => {
-      if (!hidden.delete(number)) hidden.add(number);
-      button.setAttribute("aria-pressed", !hidden.has(number));
+    const key = html("button", { type: "button", style: `border-color:${colour(number)}` });
+    key.append(html("span", {}, label), readouts[number]);
+    key.onclick = ({ shiftKey, ctrlKey, metaKey }) => {
+      if (!(shiftKey || ctrlKey || metaKey) && !(chosen.size === 1 && chosen.has(number))) chosen.clear();
+      if (!chosen.delete(number)) chosen.add(number);
       drawLines();
     };
-    return button;
+    key.onpointerenter = key.onfocus = () => paths[number].classList.toggle("lit", isShown(number));
+    key.onpointerleave = key.onblur = () => paths[number].classList.remove("lit");
+    return key;
   });
   const chart = canvas(width, ...paths, playhead);
-  chart.onpointerdown = chart.onpointermove = (event) => {
+  chart.onpointermove = (event) => {
     const box = chart.getBoundingClientRect();
-    if (event.buttons) seek(Math.max(0, Math.round(((event.clientX - box.left) / box.width) * width)));
+    const frame = Math.round(((event.clientX - box.left) / box.width) * width);
+    if (chart.hasPointerCapture(event.pointerId)) seek(Math.max(0, Math.min(frame, clip.frames - 1)));
+  };
+  chart.onpointerdown = (event) => {
+    event.preventDefault(); // Or the drag selects text.
+    chart.setPointerCapture(event.pointerId);
+    chart.onpointermove(event);
   };
   followers.push((frame) => {
     fill(playhead, { x1: frame, x2: frame }, []);
     readouts.forEach((readout, number) => (readout.textContent = short(lines[number][frame])));
   });
   drawLines();
-  const caption = html("figcaption", {}, html("b", {}, name), span);
+  const steps = html("div", { class: "x-axis" }, ...[0, clip.frames - 1].map((frame) => html("span", {}, moment(frame))));
   const style = `--letters:${Math.max(...labels.map((label) => label.length))}`;
-  return html("figure", { class: "plot" }, caption, chart, html("div", { class: "legend", style }, ...legend));
+  const parts = [html("div", { class: "axes" }, scale, chart, steps), html("div", { class: "legend", style }, ...legend)];
+  return html("figure", { class: "plot" }, html("figcaption", {}, html("b", {}, name)), ...parts);
 }
 
 function load(chosen) {
@@ -265,7 +372,9 @@ function load(chosen) {
     video.src = URL.createObjectURL(new Blob([bytes], { type: "video/mp4" }));
   }
   const thinned = clip.stride > 1 ? `, one in ${clip.stride} shown` : "";
-  find("#clip-facts").textContent = `${clip.id}: ${counted(clip.steps, "step")}${thinned}`;
+  const faster = clip.speed > 1 ? `, played ${short(clip.speed, 2)} times as fast` : "";
+  find("#clip-facts").textContent = `${clip.id}: ${counted(clip.steps, "step")}${thinned}${faster}`;
+  find("#mark").checked = marked.has(clip.index);
   find("#seek").max = clip.frames - 1;
   find("#plots").replaceChildren(...clip.plots.map(plot));
   seek(0);
@@ -274,16 +383,16 @@ function load(chosen) {
 function drawPlayer() {
   find("#episodes").hidden = !data.clips.length;
   for (const each of data.clips) {
-    const label = `Episode ${each.index} · ${each.split}`;
-    find("#tabs").append(html("button", { type: "button", onclick: () => load(each) }, label));
+    find("#tabs").append(button(`Episode ${each.index} · ${each.split}`, () => load(each)));
   }
   for (const [name, aspect] of data.cameras) {
     find("#camera-names").append(html("span", { style: `flex:${100 * aspect}` }, name.replace(/^observation\//, "")));
   }
   const aspect = data.cameras.reduce((sum, [, each]) => sum + each, 0);
   find("#player").classList.toggle("stacked", !aspect || aspect > 2.5);
+  find("#stage").style.setProperty("--aspect", aspect);
   video.hidden = !aspect;
-  video.style.aspectRatio = aspect;
+  if (data.unplotted.length) find("#unplotted").append(`Not plotted, for lack of room: ${data.unplotted.join(", ")}.`);
   video.onclick = find("#play").onclick = togglePlay;
   video.onseeked = follow;
   find("#seek").oninput = (event) => seek(Number(event.target.value));
@@ -293,5 +402,6 @@ function drawPlayer() {
 drawHeader();
 drawFindings();
 drawPlayer();
+drawFix();
 drawDistributions();
 drawFacts();

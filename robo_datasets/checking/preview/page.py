@@ -7,6 +7,7 @@ import importlib.resources
 import io
 import json
 import math
+import re
 import string
 from collections.abc import Sequence
 from typing import Any
@@ -14,13 +15,15 @@ from typing import Any
 import numpy as np
 
 from robo_datasets import progress
-from robo_datasets.checking import camera_faults
-from robo_datasets.checking.findings import Finding, examine
+from robo_datasets.checking import camera_faults, timing
+from robo_datasets.checking.findings import Finding, build_command, examine, spelled
 from robo_datasets.checking.preview import pictures
 from robo_datasets.checking.survey import Survey, as_matrix
 from robo_datasets.errors import counted, listed
 from robo_datasets.store import roles
 from robo_datasets.store.dataset import Dataset
+from robo_datasets.store.fields import Field
+from robo_datasets.store.manifest import Manifest
 
 _CLIPS, _MAX_CLIPS = 6, 12  # Episodes that play: by default, and when they are chosen.
 _CLIP_FRAMES = 600
@@ -31,7 +34,7 @@ _VIDEO_BYTES = 4_000_000  # For all clips together.
 _PLOT_VALUES = 300_000  # Likewise.
 _HISTOGRAMS = 600
 _BINS = 32
-_LISTED_EPISODES = 2_000
+_MIN_PLAYBACK_HZ = 2  # Slower is not worth watching, and x264 cannot cap a video under 1,000 bit/s.
 
 
 def render(dataset: Dataset, *, split: str, playing: Sequence[int] | None) -> tuple[str, list[Finding]]:
@@ -51,6 +54,10 @@ def render(dataset: Dataset, *, split: str, playing: Sequence[int] | None) -> tu
             "Licence": facts.license,
         },
         "rateHz": facts.rate_hz,
+        "conventions": [*getattr(facts, "conventions", {}).items()],
+        "command": build_command(dataset),
+        "indices": spelled(dataset.episode_indices.tolist()),
+        "seconds": facts.rate_hz and sum(_duration(survey, episode, facts.rate_hz) for episode in survey.episodes),
         "episodes": len(survey.episodes),
         "steps": survey.steps,
         "cameras": _cameras(dataset),
@@ -64,8 +71,9 @@ def render(dataset: Dataset, *, split: str, playing: Sequence[int] | None) -> tu
             _clip(dataset, episode, share=1 / len(clips))
             for episode in progress.bar("Clips", total=len(clips), unit="episodes", over=clips)
         ],
-        "notes": [[note.kind, note.field, note.text, note.count] for note in facts.notes],
-        "skipped": [len(facts.skipped), listed([each.episode_id for each in facts.skipped])],
+        "unplotted": _plotted(dataset)[1],
+        "notes": _notes(facts),
+        "skipped": _skipped(facts),
         "sampling": _sampling(survey, played),
     }
     return _fill(dataset.name, content), findings
@@ -92,8 +100,35 @@ def _pick(survey: Survey, findings: Sequence[Finding]) -> list[int]:
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
-    shown = finding.episodes[:_LISTED_EPISODES]
-    return {"kind": finding.kind, "text": finding.text, "episodes": shown, "count": len(finding.episodes)}
+    episodes, copies = spelled(finding.episodes), spelled(finding.copies)
+    return {
+        "kind": finding.kind,
+        "text": finding.text,
+        "episodes": episodes,
+        "groups": finding.groups,
+        "copies": copies,
+    }
+
+
+def _duration(survey: Survey, episode: int, rate_hz: float) -> float:
+    return int(survey.dataset.lengths[episode]) / survey.other_rates.get(episode, rate_hz)
+
+
+def _notes(manifest: Manifest) -> list[tuple[str, str]]:
+    """Returns the kind and the text of each line of the build's report."""
+    found = []
+    for note in manifest.notes:
+        episodes = f" ({counted(note.count, 'episode')}: {listed(note.episodes, total=note.count, most=3)})"
+        found.append((str(note.kind), f"{note.field}: " * bool(note.field) + note.text + episodes * bool(note.count)))
+    return found
+
+
+def _skipped(manifest: Manifest) -> list[tuple[int, str, str]]:
+    """Returns, for each reason, how many episodes were skipped for it, their ids, and the first one's own words."""
+    alike: dict[str, list[Any]] = {}
+    for skip in manifest.skipped:
+        alike.setdefault(re.sub(r"\d+", "", skip.reason.replace(skip.episode_id, "")), []).append(skip)
+    return [(len(each), listed([skip.episode_id for skip in each]), each[0].reason) for each in alike.values()]
 
 
 def _cameras(dataset: Dataset) -> list[tuple[str, float]]:
@@ -156,13 +191,24 @@ def _distributions(survey: Survey, findings: Sequence[Finding]) -> list[dict[str
     return fields
 
 
+def _plotted(dataset: Dataset) -> tuple[list[Field], list[str]]:
+    """Returns the fields that the player plots, and the names of those that it has no room for."""
+    wanted = [field.name for field in roles.numbers(dataset) if roles.is_signal(field) or field.name == "reward"]
+    kept = _within({field.name: field.size for field in roles.vectors(dataset) if field.name in wanted}, _CLIP_LINES)
+    return [dataset.fields[name] for name in kept], [name for name in wanted if name not in kept]
+
+
 def _clip(dataset: Dataset, episode: int, *, share: float) -> dict[str, Any]:
     """Returns one episode's video and plots, which take `share` of the page's budgets."""
-    sizes = {field.name: field.size for field in roles.plotted(dataset)}
-    plotted = [dataset.fields[name] for name in _within(sizes, _CLIP_LINES)]
+    plotted, clock, declared = _plotted(dataset)[0], timing.clock(dataset), dataset.manifest.rate_hz
     length, lines = int(dataset.lengths[episode]), sum(field.size for field in plotted)
     stride = math.ceil(length / min(_CLIP_FRAMES, _PLOT_VALUES * share // max(lines, 1)))
-    steps, rate_hz = range(0, length, stride), roles.playback_hz(dataset) / stride
+    steps = range(0, length, stride)
+    times = timing.seconds(dataset.read(episode, clock.name), declared) if clock else None
+    true_hz = (roles.playback_hz(dataset) if times is None else (length - 1) / times[-1]) / stride
+    rate_hz = max(true_hz, _MIN_PLAYBACK_HZ)
+    if times is None and declared:
+        times = np.arange(length) / declared
     return {
         "index": int(dataset.episode_indices[episode]),
         "id": str(dataset.metadata(episode).get("episode_id", "")),
@@ -171,6 +217,8 @@ def _clip(dataset: Dataset, episode: int, *, share: float) -> dict[str, Any]:
         "stride": stride,
         "frames": len(steps),
         "playbackHz": rate_hz,
+        "speed": rate_hz / true_hz,
+        "seconds": None if times is None else _rounded(times[::stride]),
         "instructions": roles.instructions(dataset, episode)[:_CLIP_INSTRUCTIONS],
         "video": _video(dataset, episode, steps, rate_hz, size=_VIDEO_BYTES * share),
         "plots": [
@@ -202,7 +250,9 @@ def _sampling(survey: Survey, played: Sequence[int]) -> list[str]:
     wide = [field.name for field in roles.numbers(dataset) if field.size > roles.MAX_DIMENSIONS]
     undrawn = sorted(set(survey.vectors) - set(_drawn(survey)))
     lines = {
-        f"Every number of {counted(total, 'episode')} was read for NaN, constants, outliers and duplicates.": True,
+        f"Every number of {counted(total, 'episode')} was read.": True,
+        f"Repeated frames were sought in {camera_faults.RUN_FRAMES} steps in a row.": roles.cameras(dataset),
+        "No field holds the time, so the rate was not checked.": not survey.clock,
         f"Too wide to check for constants and outliers, or to draw: {listed(wide)}.": wide,
         f"Checked but not drawn, to keep the page small: {listed(undrawn)}.": undrawn,
         f"Histograms, means and deviations come from a random {survey.sampled_steps:,} of the {survey.steps:,} steps. "
@@ -213,6 +263,6 @@ def _sampling(survey: Survey, played: Sequence[int]) -> list[str]:
         f"The player holds {min(len(played), _MAX_CLIPS)} of {counted(total, 'episode')}, each as at most "
         f"{_CLIP_FRAMES} compressed frames and {_CLIP_LINES} plotted lines.": True,
         f"Chosen but left out of the player: {counted(len(played) - _MAX_CLIPS, 'episode')}.": len(played) > _MAX_CLIPS,
-        f"No rate is known, so episodes play at {roles.ASSUMED_RATE_HZ:g} Hz.": not dataset.manifest.rate_hz,
+        f"No rate is known; without times, it plays at {roles.ASSUMED_RATE_HZ:g} Hz.": not dataset.manifest.rate_hz,
     }
     return [line for line, applies in lines.items() if applies]

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from robo_datasets import files, progress
+from robo_datasets.checking import findings
 from robo_datasets.checking.preview import page, pictures
 from robo_datasets.errors import SetupError
 from robo_datasets.export.output import writing
@@ -29,9 +30,9 @@ def write_preview(
     chosen = dataset.select(split, episodes).tolist()
     if suffix == ".html":
         with writing(file) as temporary:
-            html, findings = page.render(dataset, split=split, playing=None if episodes is None else chosen)
+            html, found = page.render(dataset, split=split, playing=None if episodes is None else chosen)
             temporary.write_text(html, encoding="utf-8")
-        return [finding.text for finding in findings] or ["No findings."]
+        return findings.lines(dataset, found) or ["No findings."]
 
     if not roles.cameras(dataset):
         raise SetupError(f"{dataset.name} has no camera. To see its numbers, write a page: -o FILE.html.")

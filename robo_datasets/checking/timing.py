@@ -1,0 +1,64 @@
+"""What one episode's numbers say about time: its clock, its true rate, and actions copied from the next state."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from robo_datasets.selection import covers
+from robo_datasets.store import roles
+from robo_datasets.store.dataset import Dataset
+from robo_datasets.store.fields import Field
+
+_CLOCK = re.compile(r"(^|[/_.])(time_?stamps?|times?|stamps?|ts|t)(_[mun]?s|_sec)?$", re.I)
+_RATE_TOLERANCE = 0.02
+_MIN_VALUES = 5  # A switch may well be in the commanded position one step later.
+
+
+def clock(dataset: Dataset) -> Field | None:
+    """Returns the field that holds each step's time."""
+    found = [field for field in roles.numbers(dataset) if field.size == 1 and _CLOCK.search(field.name)]
+    return min(found, key=lambda field: (field.name != "timestamp", len(field.name)), default=None)
+
+
+def seconds(stamps: np.ndarray, rate_hz: float | None) -> np.ndarray | None:
+    """Returns each step's time since the first, or None for a column that is no usable clock.
+
+    Its unit is the one among seconds, milli-, micro- and nanoseconds that comes nearest to the rate.
+    """
+    stamps = stamps.ravel()
+    if len(stamps) < 2 or not np.isfinite(stamps).all() or (stamps[1:] < stamps[:-1]).any():
+        return None
+    times = (stamps - stamps[0] if stamps.dtype.kind in "iu" else stamps.astype(float) - stamps[0]).astype(float)
+    period = times[-1] / (len(times) - 1)
+    is_coarse = stamps.dtype.kind == "f" and np.spacing(np.abs(stamps).max()) > period / 2
+    if not period or is_coarse or (np.diff(times) == 1).all():  # The last only counts the steps.
+        return None
+    units = 1000.0 ** np.arange(4)
+    found: np.ndarray = times / units[np.abs(np.log(period / units * (rate_hz or roles.ASSUMED_RATE_HZ))).argmin()]
+    return found
+
+
+def other_rate(stamps: np.ndarray, rate_hz: float) -> float | None:
+    """Returns the rate that a clock shows, if that is 2% off `rate_hz` and adds up to more than jitter could."""
+    times = seconds(stamps, rate_hz)
+    if times is None:
+        return None
+    steps = len(times) - 1
+    return float(steps / times[-1]) if abs(times[-1] * rate_hz - steps) > max(1, _RATE_TOLERANCE * steps) else None
+
+
+def echoes(columns: Mapping[str, np.ndarray], vectors: Sequence[Field]) -> dict[tuple[str, str], list[int]]:
+    """Returns, by action field and observed field, the action's dimensions that equal an observed one a step later."""
+
+    def lines(group: str) -> list[tuple[str, int, np.ndarray]]:
+        chosen = [field for field in vectors if covers(group, field.name)]
+        matrices = {field.name: columns[field.name].reshape(-1, field.size).astype(np.float32) for field in chosen}
+        return [(name, number, line) for name, matrix in matrices.items() for number, line in enumerate(matrix.T)]
+
+    later = {line[1:].tobytes(): name for name, _, line in reversed(lines("observation"))}
+    found: dict[tuple[str, str], list[int]] = {}
+    for name, number, line in lines("action"):
+        if (observed := later.get(line[:-1].tobytes())) and len(np.unique(line[:-1])) >= _MIN_VALUES:
+            found.setdefault((name, observed), []).append(number)
+    return found
