@@ -44,6 +44,15 @@ def is_passing(error: BaseException) -> bool:
     )
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Tells that a server wants a key or token that is missing, wrong or out of date."""
+    return any(
+        http_status(each) in (400, 401, 403)
+        or type(each).__name__.endswith(("CredentialsError", "RepositoryNotFoundError"))
+        for each in causes(error)
+    )
+
+
 def http_status(error: BaseException) -> int:
     """Returns the status of the answer that an HTTP client's error stands for, or 0."""
     response = getattr(error, "response", None)

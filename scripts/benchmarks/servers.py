@@ -1,4 +1,4 @@
-"""A Dask cluster and an S3 server on the loopback interface, for the benchmark and the tests."""
+"""A Dask cluster, a portable Beam runner and an S3 server on the loopback interface, for benchmarks and tests."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -21,9 +22,9 @@ def _free_ports(count: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def _running(command: list[str], folder: Path) -> Iterator[psutil.Popen]:
+def _running(command: list[str], folder: Path, **options: Any) -> Iterator[psutil.Popen]:
     with (folder / "log").open("ab") as log:
-        process = psutil.Popen(command, cwd=folder, stdout=log, stderr=log)
+        process = psutil.Popen(command, cwd=folder, stdout=log, stderr=log, **options)
     try:
         yield process
     finally:
@@ -63,6 +64,41 @@ def dask_cluster(folder: Path, *, workers: int) -> Iterator[Cluster]:
         with distributed.Client(address, timeout=120) as client:
             client.wait_for_workers(workers, timeout=120)
         yield Cluster(f"runner=DaskRunner,dask_client_address={address}", started)
+
+
+@contextlib.contextmanager
+def job_service(folder: Path, env: dict[str, str] | None = None) -> Iterator[Cluster]:
+    """Starts Beam's own job service, which speaks the protocol of Flink, Spark and Dataflow, and a pool of workers.
+
+    The two share one process, whose environment is `env`. The file `graphs` in `folder` gets each job's graph.
+    """
+    jobs, pool = _free_ports(2)
+    program = f"import runpy; runpy.run_path({__file__!r})['_serve_jobs']({jobs}, {pool})"
+    with _running([sys.executable, "-c", program], folder, env=env) as process:
+        _wait_for(lambda: socket.create_connection(("127.0.0.1", jobs)).close(), folder)
+        workers = f"environment_type=EXTERNAL,environment_config=127.0.0.1:{pool},direct_num_workers=2"
+        yield Cluster(
+            f"runner=PortableRunner,job_endpoint=127.0.0.1:{jobs},{workers},sdk_location=container", [process]
+        )
+
+
+def _serve_jobs(jobs: int, pool: int) -> None:
+    import grpc._server
+    from apache_beam.runners.portability.local_job_service import LocalJobServicer
+    from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer
+
+    class Service(LocalJobServicer):  # type: ignore[misc]
+        def create_beam_job(self, preparation: str, name: str, pipeline: Any, options: Any) -> Any:
+            with open("graphs", "ab") as graphs:
+                graphs.write(pipeline.SerializeToString() + options.SerializeToString())
+            return super().create_beam_job(preparation, name, pipeline, options)
+
+    bind = grpc._server._Server.add_insecure_port  # Beam would listen on every interface.
+    grpc._server._Server.add_insecure_port = lambda server, at: bind(server, f"127.0.0.1:{at.rpartition(':')[2]}")
+    _, workers = BeamFnExternalWorkerPoolServicer.start(port=pool)
+    service = Service(staging_dir=os.getcwd())
+    service.start_grpc_server(jobs)
+    workers.wait_for_termination()
 
 
 def find_weed() -> str | None:

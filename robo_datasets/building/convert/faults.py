@@ -50,10 +50,12 @@ def blaming(episode: EpisodeRef) -> Iterator[None]:
 
 def _is_of_machine(error: Exception) -> bool:
     """Tells a want of memory, room, network or keys, under any wrapper, for which skipping would drop good episodes."""
-    return retries.is_passing(error) or any(
-        isinstance(each, MemoryError | ImportError)
-        or getattr(each, "errno", None) in (errno.EMFILE, errno.ENOMEM, errno.ENOSPC)
-        or retries.http_status(each) in (400, 401, 403)  # A key that has expired, or that this worker lacks.
-        or type(each).__name__ == "NoCredentialsError"
-        for each in retries.causes(error)
+    return (
+        retries.is_passing(error)
+        or retries.is_refusal(error)
+        or any(
+            isinstance(each, MemoryError | ImportError)
+            or getattr(each, "errno", None) in (errno.EMFILE, errno.ENOMEM, errno.ENOSPC)
+            for each in retries.causes(error)
+        )
     )

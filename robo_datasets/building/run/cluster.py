@@ -1,22 +1,39 @@
 """Runs a task on a Beam runner.
 
-The pipeline is one linear chain with no output, because the Dask runner runs only a pipeline's last branch.
+The pipeline is one linear chain with no output, because the Dask runner runs only a pipeline's last branch. Its
+graph holds only the elements' numbers and a digest: they and the task reach the workers through the work folder.
 """
 
 import concurrent.futures
+import contextlib
+import hashlib
+import importlib.metadata
 import logging
+import os
+import pickle
+import re
+import socket
+import sys
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from upath import UPath
 
-from robo_datasets import files
+from robo_datasets import files, retries
 from robo_datasets.building.options import Execution
 from robo_datasets.building.run import workers
-from robo_datasets.building.run.workers import Signals
+from robo_datasets.building.run.workers import GO_ON, Signals
 from robo_datasets.errors import Error, SetupError, describe, import_extra
+
+_Place = tuple[int, int, str]  # The start, the stop and the SHA-256 of a part of the job's file.
+_RAISED = re.compile(r"\[robo_datasets:((?:[0-9a-f]{2})+)\]")
+_SETTINGS = (
+    *("HF_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_PROFILE", "AWS_ENDPOINT_URL"),
+    "GOOGLE_APPLICATION_CREDENTIALS",
+)
 
 
 def option_values(execution: Execution) -> dict[str, Any]:
@@ -57,21 +74,30 @@ def pipeline_of(execution: Execution) -> Any:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    return not str(record.msg).startswith("apitools not found")
+    """Drops what Beam says on every run, and its traceback around a message that the user is about to get."""
+    return not str(record.msg).startswith("apitools not found") and not _RAISED.search(f"{record.msg}{record.args}")
 
 
-def run(task: bytes, elements: Sequence[Any], work: UPath, execution: Execution, wait: Callable[..., None]) -> None:
+def run(
+    task: workers.Task,
+    elements: Sequence[Any],
+    code: Iterable[object],
+    work: UPath,
+    execution: Execution,
+    wait: Callable[..., None],
+) -> None:
+    """Runs the job, with `wait` showing its progress, and raises its first fault."""
+    pipeline = pipeline_of(execution)
     files.remove_folder(work / "runs")  # This stops the workers of a driver that was killed.
     signals = Signals(work / "runs" / uuid.uuid4().hex)
     outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
 
-    def run_beam() -> None:  # In a thread, which leaves this one free for the progress bar and for Ctrl-C.
+    def run_beam(job: dict[str, Any]) -> None:  # In a thread: the caller's is for the progress bar and for Ctrl-C.
         result = None
         try:
-            pipeline = pipeline_of(execution)
             import apache_beam as beam
 
-            _ = pipeline | beam.Create(list(enumerate(elements))) | beam.Map(_attempt, task, signals)
+            _ = pipeline | beam.Create(range(len(elements))) | beam.Map(_guarded(job))
             result = pipeline.run()
             result.wait_until_finish()
             outcome.set_result(None)
@@ -82,24 +108,102 @@ def run(task: bytes, elements: Sequence[Any], work: UPath, execution: Execution,
 
     signals.start()
     try:
-        threading.Thread(target=run_beam, daemon=True).start()
+        threading.Thread(target=run_beam, args=[_write_job(task, elements, code, signals)], daemon=True).start()
         wait([outcome], signals)
     finally:
         signals.stop()
     failed = [int(name[6:]) for name in files.sizes(signals.folder) if name.startswith("error-")]
-    failure = failed and (signals.folder / f"error-{min(failed)}").read_bytes().decode()
+    failure = failed and files.read(signals.folder / f"error-{min(failed)}").decode()
     files.remove_folder(signals.folder)
     if failure:
         raise Error(failure)
     if error := outcome.exception():
+        if raised := _RAISED.search(str(error)):
+            raise SetupError(bytes.fromhex(raised[1]).decode()) from error
         reason = describe(error).strip().splitlines()[-1][:600]
-        raise SetupError(f"The Beam runner failed: {reason}. Check --beam-pipeline-options; {workers.GO_ON}") from error
+        raise SetupError(f"The Beam runner failed: {reason}. Check --beam-pipeline-options, then {GO_ON}") from error
 
 
-def _attempt(numbered: tuple[int, Any], task: bytes, signals: Signals) -> None:
-    """Leaves a fault as a file, since each runner wraps, retries or loses exceptions in its own way."""
+def _write_job(task: workers.Task, elements: Sequence[Any], code: Iterable[object], signals: Signals) -> dict[str, Any]:
+    """Writes the elements, then the task with their places, to one file. Returns the little that the graph holds."""
+    import cloudpickle
+
+    with files.staged(signals.folder / "job") as temporary, temporary.open("wb") as stream:
+
+        def put(content: bytes) -> _Place:
+            stream.write(content)
+            return stream.tell() - len(content), stream.tell(), hashlib.sha256(content).hexdigest()
+
+        places = [put(cloudpickle.dumps(element)) for element in elements]
+        head = put(workers.pack((task, places), code, same_machine=False))
+    return {"folder": str(signals.folder), "head": head, "settings": [name for name in _SETTINGS if os.getenv(name)]}
+
+
+def _guarded(job: dict[str, Any]) -> Callable[[int], None]:
+    """Returns the function in the graph. It is pickled whole, and trusts no code of the worker's before the check."""
+
+    def release() -> str:
+        import robo_datasets
+
+        if not hasattr(robo_datasets, "_release"):  # Once in a process: an upgrade on disk does not change what runs.
+            sources = Path(robo_datasets.__file__).parent.rglob("*.py")
+            code = hashlib.sha256(b"\0".join(sorted(file.read_bytes().replace(b"\r", b"") for file in sources)))
+            vars(robo_datasets)["_release"] = f"{importlib.metadata.version('robo_datasets')} ({code.hexdigest()[:8]})"
+        return f"robo_datasets {vars(robo_datasets)['_release']} on Python {sys.version_info[0]}.{sys.version_info[1]}"
+
+    wanted = release()
+
+    def convert(number: int) -> None:
+        try:
+            found = release()
+        except ImportError as error:
+            found = f"no robo_datasets that it can import ({error})"
+        if found == wanted:
+            message = importlib.import_module("robo_datasets.building.run.cluster").attempt(number, **job)
+        else:
+            message = (
+                f"The worker {socket.gethostname()} has {found}, but this build runs {wanted}. Install the same on "
+                f"every worker and restart them, then {GO_ON}"
+            )
+        if message:  # Each runner wraps and escapes an exception's text in its own way, so it is there twice.
+            raise RuntimeError(f"{message} [robo_datasets:{message.encode(errors='backslashreplace').hex()}]")
+
+    return convert
+
+
+def attempt(number: int, *, folder: str, head: _Place, settings: list[str]) -> str | None:
+    """Runs one element on a worker. A fault of the data is left as a file, and stops the job.
+
+    Returns the message of a fault for the runner to see: one that another try or another worker may not have, or one
+    that cannot be left as a file.
+    """
+
+    def read(start: int, stop: int, digest: str) -> bytes:
+        content = files.read(signals.folder / "job", start, stop)
+        if hashlib.sha256(content).hexdigest() != digest:  # Others may be able to write to the data folder.
+            raise SetupError(f"{folder}/job was changed after the build wrote it, so it was not run. Run it again.")
+        return content
+
+    def convert(_: None, tick: workers.Tick) -> None:
+        task, places = workers.unpack(folder, lambda: read(*head))
+        task(pickle.loads(read(*places[number])), tick)
+
     try:
-        workers.attempt(workers.unpack(str(signals.folder), lambda: task), *numbered, signals)
+        signals = Signals(files.path(folder))
+        workers.attempt(convert, number, None, signals)
     except Exception as error:
-        signals.stop()
-        files.write(signals.folder / f"error-{numbered[0]}", workers.explain(error).encode(errors="backslashreplace"))
+        message = workers.explain(error)
+        if retries.is_refusal(error):
+            lacking = " or ".join(name for name in settings if not os.getenv(name))
+            message += (
+                f" This happened on the worker {socket.gethostname()}"
+                + (f", which has no {lacking}, unlike the machine that started the build" if lacking else "")
+                + ". Keys and tokens never travel with a job: set them where each worker starts."
+            )
+        if not retries.is_passing(error):
+            with contextlib.suppress(Exception):
+                files.write(signals.folder / f"error-{number}", message.encode(errors="backslashreplace"))
+                signals.stop()
+                return None
+        return message
+    return None

@@ -51,7 +51,7 @@ def run(
                 bar.update(max(done + signals.units_done() - bar.n, 0))
 
         if cluster.runner_kind(values["runner"]) not in _LOCAL_RUNNERS:
-            cluster.run(workers.pack(task, code, same_machine=False), elements, work, execution, wait)
+            cluster.run(task, elements, code, work, execution, wait)
         else:
             # Processes take seconds to start, which a few elements do not repay, unless an earlier run crashed on them.
             isolate = execution.isolate and (len(elements) > _THREADS_UP_TO or done > 0)

@@ -108,7 +108,7 @@ def explain(error: Exception) -> str:
     return str(error) if isinstance(error, Error) else f"{describe(error)}. Once that is mended, {GO_ON}"
 
 
-def pack(task: Task, code: Iterable[object], *, same_machine: bool) -> bytes:
+def pack(task: object, code: Iterable[object], *, same_machine: bool) -> bytes:
     """Pickles a task. The modules that define `code` go along whole if a worker cannot import them."""
     import cloudpickle
 
