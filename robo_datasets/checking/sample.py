@@ -7,12 +7,13 @@ import numpy as np
 
 from robo_datasets import files
 from robo_datasets.errors import Error, SetupError, counted
-from robo_datasets.export.norm_stats import policy_fields
+from robo_datasets.export.norm_stats import policy_fields, policy_notes, policy_statistics
 from robo_datasets.loading import statistics_file
-from robo_datasets.loading.statistics import Statistics, statistics
+from robo_datasets.loading.statistics import Statistics
 from robo_datasets.loading.transforms.normalize import Mode, Normalize
 from robo_datasets.loading.transforms.pack import Pack
 from robo_datasets.loading.windows import windows
+from robo_datasets.store import roles
 from robo_datasets.store.dataset import Dataset
 
 _TOLERANCE = 1e-4  # Of the field's largest value in the sample: ample for float32 rounding.
@@ -24,22 +25,26 @@ def show_sample(
     dataset: Dataset, index: int, *, horizon: int, mode: Mode, stats_file: files.Location | None, twin: bool
 ) -> Iterator[str]:
     """Yields the report for step `index` of `train`, line by line. A check that fails raises `Error` in its place."""
-    fields = policy_fields(dataset)
+    parts = policy_fields(dataset)
+    fields = list(parts)
     positions = dataset.select("train")
     steps = int(dataset.lengths[positions].sum())
     if not 0 <= index < steps:
         raise SetupError(f"No sample {index}: 'train' of {dataset.name} has {steps:,}. Give --index 0 to {steps - 1}.")
-    offsets = {name: range(horizon if name == "action" else 1) for name in fields}
+    offsets = {part.name: range(horizon if name == "action" else 1) for name in parts for part in parts[name]}
     window = windows(dataset.folder, split="train", offsets=offsets, pad="edge")[index]
-    raw = {name: window[name] if name == "action" else window[name][0] for name in fields}
+    raw = {}
+    for name, stored in parts.items():
+        rows = roles.join([window[part.name] for part in stored], roles.joined_field(name, stored))
+        raw[name] = rows if name == "action" else rows[0]
     yield f"Sample {index} of {dataset.name}, train: episode {window['episode_index']}, step {window['step_index']}"
-    yield from (f"The dataset has no {name!r}." for name in statistics_file.OPENPI_NAMES if name not in fields)
-    if "action" in fields and (overhang := int(window["action_is_pad"].sum())):
+    yield from policy_notes(dataset)
+    if "action" in fields and (overhang := int(window[f"{parts['action'][0].name}_is_pad"].sum())):
         yield f"The chunk passes the episode's end: its last {counted(overhang, 'row')} repeat the final action."
     yield from _stage("Raw", raw)
 
     if stats_file is None:
-        stats = statistics(dataset.folder, fields=fields)
+        stats = policy_statistics(dataset)
         yield f"\nStatistics computed from 'train' ({counted(len(positions), 'episode')}, {counted(steps, 'step')})"
     else:
         stats = Statistics.load(stats_file)

@@ -10,6 +10,7 @@ from robo_datasets import files, limits, progress
 from robo_datasets.errors import Error, SetupError, listed
 from robo_datasets.export.output import writing
 from robo_datasets.selection import EpisodeChoice
+from robo_datasets.store import roles
 from robo_datasets.store.dataset import Dataset
 
 
@@ -45,14 +46,14 @@ def export_series(
     """
     positions = dataset.select(split, episodes)
     frames = _padded_length(dataset, positions, max_frames)
-    arrays = [array for array in _ARRAYS if array.field in dataset.fields and dataset.fields[array.field].is_numeric]
+    arrays = {array: parts for array in _ARRAYS if (parts := roles.parts(dataset, array.field))}
     if not arrays:
         raise SetupError(
             f"{dataset.name} has none of {listed([array.field for array in _ARRAYS])}. "
             "Export a dataset that `robo-datasets encode` wrote."
         )
     shapes: dict[str, tuple[int, ...]]
-    shapes = {array.name: (len(positions), frames, dataset.fields[array.field].size) for array in arrays}
+    shapes = {array.name: (len(positions), frames, sum(f.size for f in arrays[array])) for array in arrays}
     shapes["mask"] = len(positions), frames
 
     with (
@@ -64,6 +65,9 @@ def export_series(
         masks = (np.arange(frames) < length for length in dataset.lengths[positions])
         _stream(archive, "mask", "bool", shapes["mask"], masks)
     notes = [f"Wrote {output}: " + ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())]
+    notes += [
+        f"`{a.name}` joins {roles.describe_parts(parts)}." for a, parts in arrays.items() if parts[0].name != a.field
+    ]
     absent = [array.name for array in _ARRAYS if array not in arrays]
     return [*notes, f"Left out, as the dataset lacks them: {', '.join(absent)}"] if absent else notes
 
@@ -85,8 +89,10 @@ def _padded_length(dataset: Dataset, positions: np.ndarray, max_frames: int | No
 
 
 def _padded(dataset: Dataset, positions: np.ndarray, array: _Array, frames: int) -> Iterator[np.ndarray]:
+    parts = roles.parts(dataset, array.field)
+    field = roles.joined_field(array.field, parts)
     for position in map(int, positions):
-        values = dataset.read(position, array.field).reshape(-1, dataset.fields[array.field].size)
+        values = roles.join([dataset.read(position, part.name) for part in parts], field).reshape(-1, field.size)
         with np.errstate(all="ignore"):
             stored = values.astype(array.dtype)
         changed = np.isinf(stored) & np.isfinite(values) if stored.dtype.kind == "f" else stored != values

@@ -1,5 +1,6 @@
 """Which fields are cameras, actions, state and the instruction, in our datasets and in other writers' RLDS."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -40,9 +41,36 @@ def numbers(dataset: Dataset) -> list[Field]:
     return [field for field in dataset.fields.values() if field.is_numeric and not is_camera(field)]
 
 
+def parts(dataset: Dataset, name: str) -> list[Field]:
+    """Returns the field of numbers with that name, or the fields under it, such as `action/world_vector`."""
+    return [field for field in numbers(dataset) if covers(name, field.name)]
+
+
 def actions(dataset: Dataset) -> list[Field]:
-    """Returns `action`, or the parts of a nested one."""
-    return [field for field in numbers(dataset) if covers("action", field.name)]
+    return parts(dataset, "action")
+
+
+def joined_field(name: str, fields: Sequence[Field]) -> Field:
+    """Describes `parts` as one field: the field itself, or else a vector of the flattened parts in their order."""
+    if fields[0].name == name:
+        return fields[0]
+    names = [
+        part.name.removeprefix(f"{name}/").replace("/", ".") + (f".{label}" if part.size > 1 else "")
+        for part in fields
+        for label in labels(part)
+    ]
+    dtype = np.result_type(np.float32, *(part.dtype for part in fields))
+    return Field(name, dtype.name, (len(names),), names=tuple(names))
+
+
+def join(columns: Sequence[np.ndarray], field: Field) -> np.ndarray:
+    """Returns the steps of a `joined_field`, given those of each part."""
+    flat = [column.reshape(len(column), math.prod(column.shape[1:])) for column in columns]
+    return np.concatenate(flat, axis=1, dtype=field.dtype).reshape(-1, *field.shape)
+
+
+def describe_parts(fields: Sequence[Field]) -> str:
+    return ", ".join(f"{field.name} [{field.size}]" for field in fields)
 
 
 def states(dataset: Dataset) -> list[Field]:
@@ -71,14 +99,27 @@ def labels(field: Field) -> list[str]:
     return [name if is_distinct else f"{name}_{position}" for position, name in enumerate(field.names)]
 
 
+def instruction_field(dataset: Dataset) -> Field | None:
+    texts = [field for field in dataset.fields.values() if field.is_text and field.size == 1]
+    found = [field for field in texts if "instruction" in field.name or field.name == "task"]
+    return min(found, key=lambda field: (field.name != "language_instruction", len(field.name)), default=None)
+
+
 def instructions(dataset: Dataset, episode: int) -> list[tuple[int, str]]:
     """Returns the first step and the text of each stretch of an episode that has one instruction."""
-    texts = [name for name, field in dataset.fields.items() if field.is_text and field.size == 1]
-    names = [name for name in texts if "instruction" in name or name == "task"]
-    if not names:
+    if not (field := instruction_field(dataset)):
         return []
-    column = dataset.read(episode, min(names, key=len)).ravel()
+    column = dataset.read(episode, field.name).ravel()
     return [(step, printable(text)) for step, text in enumerate(column) if step == 0 or text != column[step - 1]]
+
+
+def marks_only_the_ends(dataset: Dataset, episodes: Sequence[int], field: Field) -> bool:
+    """Tells an `is_first` or `is_last` that says no more than the episodes' ends do. Imported RLDS may say more."""
+    return field.name in BOUNDARY_FLAGS and all(
+        np.flatnonzero(dataset.read(episode, field.name)).tolist()
+        == [0 if field.name == "is_first" else dataset.lengths[episode] - 1]
+        for episode in episodes
+    )
 
 
 def printable(text: str) -> str:
