@@ -31,6 +31,13 @@ def _export(module: str, name: str, output: str, data_dir: str | None, **given: 
     click.echo("\n  ".join(export(Dataset(name, data_dir), output, **given)))
 
 
+@_format("lerobot", "DIR", "A new or empty folder.")
+@click.option("--version", type=click.Choice(["3.0", "2.1"]), default="3.0", show_default=True, help="Of the format.")
+def lerobot(**given: Any) -> None:
+    """Writes a LeRobot dataset, with the cameras as MP4."""
+    _export("lerobot", **given)
+
+
 @_format("robomimic", "FILE.hdf5", "The file to write.")
 def robomimic(**given: Any) -> None:
     """Writes an HDF5 file that robomimic trains on."""

@@ -1,13 +1,26 @@
-"""Writes an export's file whole or not at all, with a short error where it cannot be written."""
+"""Writes an export whole or not at all, with a short error where it cannot be written."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from upath import UPath
 
-from robo_datasets import files
-from robo_datasets.errors import SetupError
+from robo_datasets import files, scratch
+from robo_datasets.errors import Error, SetupError, listed
+from robo_datasets.selection import EpisodeChoice
+from robo_datasets.store.dataset import Dataset
+
+
+def episodes_with_steps(dataset: Dataset, split: str, episodes: EpisodeChoice | None) -> list[int]:
+    """Returns the chosen positions, for a format that cannot hold an episode with no steps."""
+    chosen: list[int] = dataset.select(split, episodes).tolist()
+    if empty := [dataset.episode_indices[episode] for episode in chosen if not dataset.lengths[episode]]:
+        raise Error(f"Episode {empty[0]} has no steps, which this format refuses. Leave it out with --episodes.")
+    if not chosen:
+        raise Error(f"The split {split!r} of {dataset.name} has no episodes. Choose another.")
+    return chosen
 
 
 @contextlib.contextmanager
@@ -20,6 +33,38 @@ def writing(file: UPath) -> Iterator[Path]:
         with files.staged(file) as temporary:
             temporary.touch()
             yield temporary
+
+
+@contextlib.contextmanager
+def writing_folder(folder: UPath) -> Iterator[Path]:
+    """Yields a folder to fill, whose content appears at `folder`, a new or empty one, only if the block succeeds."""
+    if not files.is_local(folder):
+        raise SetupError(f"Cannot write {folder}: this format needs a folder on a disk. Export there, and copy it.")
+    with reporting(folder):
+        # An empty folder stays the one it is: it may be a mount point, or the current one.
+        is_there = _check_empty(folder)
+        files.make_folder(folder.parent)
+        with scratch.partial(str(folder if is_there else folder.parent), "") as temporary:
+            temporary.mkdir()
+            yield temporary
+            if not _check_empty(folder):
+                os.rename(temporary, str(folder))
+                return
+            for name in sorted(os.listdir(temporary), key=lambda name: name == "meta"):
+                os.rename(temporary / name, str(folder / name))
+
+
+def _check_empty(folder: UPath) -> bool:
+    """Tells whether the folder exists, refusing one that holds more than clutter."""
+    if not folder.exists():
+        return False
+    if not folder.is_dir():
+        raise SetupError(f"Cannot write {folder}: it is a file. Give a new or empty folder.")
+    if found := sorted(name for name in os.listdir(str(folder)) if not files.is_clutter(name)):
+        raise SetupError(
+            f"{folder} already holds {listed(found, most=3)}. Give a new or empty folder, or remove those."
+        )
+    return True
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 
 from robo_datasets import files, progress
 from robo_datasets.errors import Error
-from robo_datasets.export.output import writing
+from robo_datasets.export.output import episodes_with_steps, writing
 from robo_datasets.selection import EpisodeChoice, covers
 from robo_datasets.store import roles
 from robo_datasets.store.dataset import Dataset
@@ -26,9 +26,7 @@ def export_robomimic(
     dataset: Dataset, output: files.Location, *, split: str = "all", episodes: EpisodeChoice | None = None
 ) -> list[str]:
     """Writes the episodes as data/demo_0, demo_1, ... in source order. Returns lines to report."""
-    chosen = dataset.select(split, episodes).tolist()
-    if empty := [dataset.episode_indices[episode] for episode in chosen if not dataset.lengths[episode]]:
-        raise Error(f"Episode {empty[0]} has no steps, which robomimic refuses. Leave it out with --episodes.")
+    chosen = episodes_with_steps(dataset, split, episodes)
     keys = _keys(dataset, chosen)
     # Through a Python file, a full disk is an OSError. HDF5's own driver fails again while closing.
     with writing(files.path(output)) as temporary, temporary.open("w+b") as stream, h5py.File(stream, "w") as root:
@@ -51,13 +49,13 @@ def export_robomimic(
     if not actions:
         notes.append("The dataset has no action, so the file has no `actions`.")
     elif actions[0].name != "action":
-        notes.append(f"`actions` joins {', '.join(f'{field.name} [{field.size}]' for field in actions)}.")
+        notes.append(f"`actions` joins {roles.describe_parts(actions)}.")
     return notes
 
 
 def _keys(dataset: Dataset, episodes: Sequence[int]) -> dict[str, str]:
     """Returns each field's key in a demo. Fields whose keys would clash are kept apart."""
-    fields = [field for field in dataset.fields.values() if not _is_implied(dataset, episodes, field)]
+    fields = [field for field in dataset.fields.values() if not roles.marks_only_the_ends(dataset, episodes, field)]
     wishes = Counter(_key(field, by_source=True) for field in fields)
     keys: dict[str, str] = {}
     for field in sorted(fields, key=lambda field: field.name not in _KEYS):
@@ -80,17 +78,6 @@ def _key(field: Field, *, by_source: bool) -> str:
     leaf = (field.source_name or "").rpartition("/")[2]
     is_usable = by_source and leaf.isidentifier()
     return "obs/" + (leaf if is_usable else rest.replace("/", "_").replace(".", "_"))
-
-
-def _is_implied(dataset: Dataset, episodes: Sequence[int], field: Field) -> bool:
-    """Tells an `is_first` or `is_last` that says no more than a demo's ends do. Imported RLDS may say more."""
-    if field.name not in roles.BOUNDARY_FLAGS:
-        return False
-    return all(
-        np.flatnonzero(dataset.read(episode, field.name)).tolist()
-        == [0 if field.name == "is_first" else dataset.lengths[episode] - 1]
-        for episode in episodes
-    )
 
 
 def _write_demo(demo: h5py.Group, dataset: Dataset, episode: int, keys: dict[str, str]) -> None:

@@ -86,6 +86,43 @@ def test_robomimic_joins_the_action_and_keeps_depth_and_text(cli, folder, episod
                 np.testing.assert_array_equal(demo["obs"][key][number], value, strict=True)
 
 
+def joined_actions(episode):
+    return np.array([[each["action"]["grip"], *each["action"]["world_vector"]] for each in episode])
+
+
+def test_series_norm_stats_and_sample_join_the_action(cli, folder, episodes, tmp_path):
+    order = "joins action/grip [1], action/world_vector [2]"
+    assert order in cli("export", "series", folder, "-o", tmp_path / "a.npz", "--split", "train").output
+    actions = joined_actions(episodes[0])
+    np.testing.assert_array_equal(np.load(tmp_path / "a.npz")["action"], actions[None], strict=True)
+
+    assert order in cli("export", "norm-stats", folder, "-o", tmp_path / "a.json").output
+    stats = json.loads((tmp_path / "a.json").read_text())["norm_stats"]["actions"]
+    exact = actions.astype(float)
+    np.testing.assert_allclose(
+        [stats["mean"], stats["std"], stats["q99"]], [exact.mean(0), exact.std(0), np.quantile(exact, 0.99, axis=0)]
+    )
+
+    for given in ([], ["--stats", tmp_path / "a.json"]):
+        output = cli("sample", folder, "--index", 2, "--horizon", 3, *given).output
+        assert order in output and "its last 1 row repeat" in output and "action: gives back" in output
+        assert np.array2string(actions[[2, 3, 3]], precision=4, suppress_small=True, prefix="    ") in output
+
+
+def test_lerobot_joins_the_action_and_keeps_depth(cli, folder, episodes, tmp_path, read_lerobot):
+    output = cli("export", "lerobot", folder, "-o", tmp_path / "out").output
+    assert "assumes 10 Hz" in output and "not UTF-8" in output
+    found, steps = read_lerobot(tmp_path / "out"), [*episodes[0], *episodes[1]]
+    np.testing.assert_array_equal(found["action"], joined_actions(steps))
+    assert found["task"].tolist() == ["caf?"] * 8
+    for name in ("rgb", "depth_mm", "depth_png", "depth_tensor"):
+        expected = [np.atleast_3d(each["observation"][name]) for each in steps]
+        np.testing.assert_array_equal(found[f"observation.images.{name}"], expected)
+    info = json.loads((tmp_path / "out/meta/info.json").read_text())
+    assert info["features"]["action"]["names"] == ["grip", "world_vector.0", "world_vector.1"]
+    assert info["splits"] == {"train": "0:1", "val": "1:2"}
+
+
 def test_rerun_takes_it_with_no_rate(cli, folder, tmp_path):
     rerun = pytest.importorskip("rerun")
     assert "assumes 10 Hz" in cli("export", "rerun", folder, "-o", tmp_path / "out").output
@@ -109,6 +146,7 @@ def test_episodes_with_no_steps(cli, tmp_path):
     with av.open(str(tmp_path / "a.mp4")) as container:
         assert len(list(container.decode(video=0))) == 3
     assert find(Dataset(folder)) == []
+    assert "Episode 0 has no steps" in cli("export", "lerobot", folder, "-o", tmp_path / "out", status=1).output
     refusal = cli("export", "norm-stats", folder, "--split", "test", "-o", tmp_path / "a.json", status=1)
     assert "have no steps" in refusal.output
     refusal = cli("encode", folder, "--encoder", "numpy:mean", "--name", "latents", status=1)
