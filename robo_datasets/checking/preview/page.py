@@ -81,7 +81,9 @@ def render(dataset: Dataset, *, split: str, playing: Sequence[int] | None) -> tu
 
 def _fill(title: str, content: dict[str, Any]) -> str:
     folder = importlib.resources.files(__package__)
-    template, style, script = (folder.joinpath(f"page.{end}").read_text("utf-8") for end in ("html", "css", "js"))
+    names = ("page.html", "page.css", "page.js", "player.js")
+    template, style, *scripts = (folder.joinpath(name).read_text("utf-8") for name in names)
+    script = "".join(scripts)
     # With no "<" in it, no text can end the element that holds the JSON. The script sets text and never markup.
     data = json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
