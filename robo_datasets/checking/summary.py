@@ -1,8 +1,10 @@
 """Describes datasets, built or only registered, for `list` and `info`."""
 
+import itertools
 import json
 import shlex
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -17,12 +19,14 @@ from robo_datasets.store import locate, report
 from robo_datasets.store.dataset import Dataset, read_manifest
 from robo_datasets.store.manifest import MANIFEST, Shard, to_json
 
+_LISTED_CONFIGS = 8  # A dataset with more takes one line of `list`.
+
 
 def info(name: files.Location, *, data_dir: files.Location | None = None, check: bool = False) -> dict[str, Any]:
     """Describes a dataset as plain data: what `robo-datasets info --json` prints. `check` adds "findings"."""
     found = _find(name, data_dir, must_be_built=check)
     if not isinstance(found, UPath):
-        return _registered_info(found)
+        return found
     manifest = read_manifest(found)
     return {
         **_plain(manifest),
@@ -40,15 +44,11 @@ def info(name: files.Location, *, data_dir: files.Location | None = None, check:
 def info_text(name: files.Location, *, data_dir: files.Location | None, check: bool) -> str:
     found = _find(name, data_dir, must_be_built=check)
     if not isinstance(found, UPath):
-        described = _registered_info(found)
-        lines = [f"{described['name']} {found.version}: not built", f"  {described['description'] or ''}".rstrip()]
-        lines += _fact_lines(found.RATE_HZ, found.ROBOT, found.LICENSE)
-        width = max(map(len, described["fields"]), default=0)
-        fields = [f"  {n:<{width}}  {f['dtype']} {f['shape']}  {f['doc']}" for n, f in described["fields"].items()]
-        return "\n".join([*lines, "Fields", *(fields or ["  taken from the data"]), *_citation_lines(found.CITATION)])
+        return "\n".join(_registered_lines(found))
     manifest = read_manifest(found)
     lines = [f"{manifest.full_name} {manifest.version} in {found}", f"  {'source':<10} {manifest.source.path}"]
-    lines += [*_fact_lines(manifest.rate_hz, manifest.robot, manifest.license), *report.body_lines(manifest)]
+    facts, conventions = _fact_lines(msgspec.structs.asdict(manifest))
+    lines += [*facts, *report.body_lines(manifest), *conventions]
     if check:
         from robo_datasets.checking import findings
 
@@ -59,12 +59,19 @@ def info_text(name: files.Location, *, data_dir: files.Location | None, check: b
 
 def list_text(data_dir: files.Location | None) -> str:
     root = locate.data_root(data_dir)
-    states = dict.fromkeys(catalogue.full_names() if (catalogue := _catalogue()) else [], "not built")
+    registered = catalogue.full_names() if (catalogue := _catalogue()) else []
+    counts = Counter(name.partition("/")[0] for name in registered)
+    many = {name: f"{n} configs: see `robo-datasets info {name}`" for name, n in counts.items() if n > _LISTED_CONFIGS}
+    states = {name: "not built" for name in registered if name.partition("/")[0] not in many} | many
     for name, folder in locate.built_in(root).items():
         if (folder / MANIFEST).is_file():
             states[name] = _state(folder)
-    width = max(map(len, states), default=0)
-    return "\n".join([f"Data folder: {root}", *(f"  {name:<{width}}  {states[name]}" for name in sorted(states))])
+    return "\n".join([f"Data folder: {root}", *(_table(sorted(states.items())) or ["  nothing is built"])])
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _catalogue() -> ModuleType | None:
@@ -86,20 +93,56 @@ def _state(folder: UPath) -> str:
     return f"{manifest.version}: {counts}, {size_text(totals['bytes'])}"
 
 
-def _find(name: files.Location, data_dir: files.Location | None, *, must_be_built: bool) -> Any:
-    """Returns a built dataset's folder, or else a registered one's builder."""
+def _find(name: files.Location, data_dir: files.Location | None, *, must_be_built: bool) -> UPath | dict[str, Any]:
+    """Returns a built dataset's folder, or else the description of a registered one."""
     if folder := locate.search(name, data_dir):
         return folder
     if must_be_built or not (catalogue := _catalogue()):
         return locate.find(name, data_dir)
-    if isinstance(name, str) and (builder := catalogue.registered(name, data_dir)):
-        return builder
+    if isinstance(name, str):
+        cls = catalogue.registry.own_or_imported(name)
+        configs = _configs(name, cls, data_dir) if cls and issubclass(cls, catalogue.Builder) else {}
+        if configs and not cls.DEFAULT_BUILDER_CONFIG_NAME:
+            return {"name": name, "built": False, "configs": configs}
+        if builder := catalogue.registered(name, data_dir):
+            return _registered_info(builder) | ({"configs": configs} if configs else {})
     if files.path(name).exists():
         raise SetupError(
             f"{name} is no built dataset. To see what a recording holds, run "
             f"`robo-datasets build {shlex.quote(str(name))} --name NAME --dry-run`."
         )
     raise unknown("dataset", str(name), sorted({*catalogue.full_names(), *locate.built_in(locate.data_root(data_dir))}))
+
+
+def _configs(name: str, cls: Any, data_dir: files.Location | None) -> dict[str, dict[str, Any]]:
+    """Returns a row for each config: what its `summary()` gives, or else its description."""
+    if not cls.BUILDER_CONFIGS:
+        return {}
+    folder, rows = locate.data_root(data_dir) / name, {}
+    present = files.subfolders(folder)
+    for config in cls.BUILDER_CONFIGS:
+        described = {"description": (config.description or "").strip().partition("\n")[0]}
+        is_built = config.name in present and bool(locate.version_folder(folder / config.name))
+        rows[config.name] = {"built": is_built, **(config.summary() if hasattr(config, "summary") else described)}
+    return rows
+
+
+def _registered_lines(described: Mapping[str, Any]) -> list[str]:
+    name, lines = described["name"], []
+    if "fields" in described:
+        fields = [
+            (field, f"{each['dtype']} {each['shape']}", each["doc"]) for field, each in described["fields"].items()
+        ]
+        lines += [f"{name} {described['version']}: not built", f"  {described['description'] or ''}".rstrip()]
+        lines += [*itertools.chain(*_fact_lines(described)), "Fields", *(_table(fields) or ["  taken from the data"])]
+        lines += _citation_lines(described["citation"])
+    if configs := described.get("configs"):
+        name = name.partition("/")[0]
+        rows = [{"config": key, **row, "built": "yes" if row["built"] else ""} for key, row in configs.items()]
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        lines.append(f"{name} has {counted(len(rows), 'config')}. For one, run `robo-datasets info {name}/CONFIG`.")
+        lines += _table([columns, *([row.get(column, "") for column in columns] for row in rows)])
+    return lines
 
 
 def _registered_info(builder: Any) -> dict[str, Any]:
@@ -140,9 +183,13 @@ def _findings(folder: UPath) -> list[Any]:
     return findings.find(Dataset(folder))
 
 
-def _fact_lines(rate_hz: float | None, robot: str | None, licence: str | None) -> list[str]:
-    facts = {"rate": rate_hz and f"{rate_hz:g} Hz", "robot": robot, "licence": licence}
-    return [f"  {label:<10} {value}" for label, value in facts.items() if value]
+def _fact_lines(described: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Returns the lines of the heading, and those of the conventions."""
+    rate_hz = described["rate_hz"]
+    facts = {"rate": rate_hz and f"{rate_hz:g} Hz", "robot": described["robot"], "licence": described["license"]}
+    conventions = _table([*described.get("conventions", {}).items()])
+    lines = [f"  {label:<10} {value}" for label, value in facts.items() if value]
+    return lines, ["Conventions", *conventions] if conventions else []
 
 
 def _citation_lines(citation: str | None) -> list[str]:

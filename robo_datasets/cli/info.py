@@ -14,7 +14,7 @@ from robo_datasets.cli import options
 @options.data_dir
 @options.imports
 def command(name: str, as_json: bool, check: bool, data_dir: str | None) -> None:
-    """Shows a built dataset's splits, fields and build report, or a registered one's documented features."""
+    """Shows a built dataset's splits, fields and build report, or a registered one's features or configs."""
     from robo_datasets.checking import summary
 
     if as_json:
