@@ -69,14 +69,19 @@ def _finite(values: np.ndarray) -> np.ndarray:
 
 def _rises_steadily(x: np.ndarray) -> np.ndarray:
     changes = np.diff(x, axis=0)
-    is_steady: np.ndarray = changes.min(axis=0) > np.abs(np.median(changes, axis=0)) / 4
+    is_steady: np.ndarray = changes.min(axis=0) > np.abs(changes.mean(axis=0)) / 4
     return is_steady
+
+
+def _median(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    middle: np.ndarray = np.clip(a, np.minimum(b, c), np.maximum(b, c))
+    return middle
 
 
 def _despiked(x: np.ndarray) -> np.ndarray:
     """Replaces each value that stands far out from both its neighbours. Noise and steady movement stay as they are."""
-    inner = np.median([x[:-2], x[1:-1], x[2:]], axis=0)
-    ends = np.median([x[[0, -1]], inner[[0, -1]], 3 * inner[[0, -1]] - 2 * inner[[1, -2]]], axis=0)  # Tukey's rule.
+    inner = _median(x[:-2], x[1:-1], x[2:])
+    ends = _median(x[[0, -1]], inner[[0, -1]], 3 * inner[[0, -1]] - 2 * inner[[1, -2]])  # Tukey's rule.
     middle = np.vstack([ends[0], inner, ends[1]])
     return np.where(np.abs(x - middle) > 4 * _noise(x), middle, x)
 
@@ -94,7 +99,7 @@ def _bands(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns how far each dimension strays while surely at rest, and how far it must go to have surely moved."""
     noise, ranges, changes = _noise(x), np.ptp(x, axis=0), np.abs(np.diff(x, axis=0))
     count = np.where(changes > 0, changes, np.inf).min(axis=0)
-    is_switch = np.isin(x, (-1, 0, 1)).all(axis=0)
+    is_switch = (x == np.sign(x)).all(axis=0)
     count = np.where(is_switch | (count > 0.005 * np.abs(x).max()), 0, count)
     wander = np.minimum(25 * noise, 0.01 * ranges.max())  # Filtered noise strays further than its bends suggest.
     near = np.max([noise, 1.5 * count, 0.005 * ranges], axis=0)
@@ -127,7 +132,7 @@ def _last_still_step(x: np.ndarray, near: np.ndarray, far: np.ndarray) -> int:
 def _commanded_span(x: np.ndarray) -> tuple[int, int]:
     """As `_span`, for an action whose effect no state shows."""
     start, stop = _span(x)
-    is_gripper = np.isin(x[:, -1], (-1, 0, 1)).all() and x.shape[1] > 1
+    is_gripper = (x[:, -1] == np.sign(x[:, -1])).all() and x.shape[1] > 1
     speeds = x[:, :-1] if is_gripper else x
     is_zero = np.abs(speeds) <= np.maximum(_bands(speeds)[1], 1e-3)
     if start < stop and not (is_zero[0] | is_zero[-1] | (is_zero.mean(axis=0) > 0.25)).any():
