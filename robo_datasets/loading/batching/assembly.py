@@ -1,17 +1,70 @@
-"""Makes one batch from the windows drawn for it."""
+"""Makes one batch from the windows drawn for it, in memory that is reused so that it stays paged in."""
 
+import collections
+import contextlib
 import dataclasses
+import math
 import threading
+import weakref
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 
 import numpy as np
 
 from robo_datasets.errors import SetupError
-from robo_datasets.loading.batching.buffers import Buffers
-from robo_datasets.loading.batching.streams import Draw
+from robo_datasets.loading.batching.cache import ALIGNMENT, Cache
 from robo_datasets.loading.table import Arrays, Table
 from robo_datasets.loading.transforms import chain
+
+_SMALLEST_REUSED_BYTES = 64 << 10
+
+
+def aligned(size: int) -> memoryview:
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw.data[start : start + size]
+
+
+def lend(memory: memoryview, free: collections.deque[memoryview]) -> np.ndarray:
+    """Returns the memory as bytes. It goes back to `free` once that array and every view of it are gone."""
+    array = np.frombuffer(memory, np.uint8)  # NumPy makes this array the base of all views, however indirect.
+    weakref.finalize(array, free.append, memory).atexit = False
+    return array
+
+
+class Buffers:
+    """Hands out arrays to any thread, keeping up to `spare` unused ones of each size."""
+
+    def __init__(self, spare: int) -> None:
+        self._spare = spare
+        self._free: dict[int, collections.deque[memoryview]] = {}
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        size = math.prod(shape) * dtype.itemsize
+        if dtype.hasobject or size < _SMALLEST_REUSED_BYTES:
+            return np.empty(shape, dtype)
+        free = self._free.setdefault(size, collections.deque(maxlen=self._spare))
+        try:
+            memory = free.pop()
+        except IndexError:
+            memory = aligned(size)
+        return lend(memory, free).view(dtype).reshape(shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """Windows that are read together."""
+
+    epoch: int
+    numbers: np.ndarray
+    cache: Cache | None
+    filling: tuple[Future[None], ...] = ()
+
+    def read_into(self, table: Table, out: Arrays) -> None:
+        for future in self.filling:
+            with contextlib.suppress(CancelledError):
+                future.exception()  # Only waits. What failed is read again, and raises, where a window needs it.
+        table.read_into(self.numbers, out, self.cache.read_into if self.cache else None)
 
 
 @dataclasses.dataclass(frozen=True)

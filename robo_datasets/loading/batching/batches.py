@@ -15,11 +15,10 @@ from robo_datasets import files
 from robo_datasets.errors import SetupError, counted
 from robo_datasets.loading import order
 from robo_datasets.loading.batching import threads
-from robo_datasets.loading.batching.assembly import Part, assemble
-from robo_datasets.loading.batching.buffers import Buffers
+from robo_datasets.loading.batching.assembly import Buffers, Draw, Part, assemble
 from robo_datasets.loading.batching.mix import Mix, Schedule
 from robo_datasets.loading.batching.pools import BlockStream, PoolPlan
-from robo_datasets.loading.batching.streams import Budget, Draw, GlobalStream, Share, Stream
+from robo_datasets.loading.batching.streams import Budget, GlobalStream, Share, Stream
 from robo_datasets.loading.layout import whole_number
 from robo_datasets.loading.table import Arrays
 from robo_datasets.loading.transforms import chain

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from robo_datasets.loading import steps
-from robo_datasets.loading.batching.buffers import ALIGNMENT
 from robo_datasets.loading.table import Arrays, Table
 
+ALIGNMENT = 64  # TensorFlow takes memory that is aligned so without a copy.
 _TEXT_BYTES = 128  # Allowed for each text. Most repeat, and take far less.
 _NEIGHBOURS = 64  # Rows of numbers that are loaded together, since their block is read whole anyway.
 _CHUNK_ROWS = 8192

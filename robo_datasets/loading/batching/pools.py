@@ -13,9 +13,9 @@ import numpy as np
 
 from robo_datasets.errors import SetupError
 from robo_datasets.loading import order
-from robo_datasets.loading.batching import buffers
+from robo_datasets.loading.batching.assembly import Draw, aligned, lend
 from robo_datasets.loading.batching.cache import Cache, Pieces
-from robo_datasets.loading.batching.streams import Budget, Draw, Lookahead, Share
+from robo_datasets.loading.batching.streams import Budget, Lookahead, Share
 
 _PIECES_IN_POOL = 16  # Long episodes are cut up, so that a pool mixes at least this many stretches.
 
@@ -88,7 +88,7 @@ class BlockStream:
         self._deal = functools.lru_cache(maxsize=2)(functools.partial(_Deal, plan))
         self._capacities = dict.fromkeys(plan.budget.row_bytes, plan.pool_rows)
         size = Cache.memory_bytes(plan.budget.table, self._capacities)
-        self._free = collections.deque(buffers.aligned(size) for _ in range(2))
+        self._free = collections.deque(aligned(size) for _ in range(2))
         self._pool: _Pool | None = None
         self._next: _Pool | None = None
 
@@ -123,7 +123,7 @@ class BlockStream:
         """Starts loading a pool, unless it has started or batches in flight still use both halves of the memory."""
         if pool.cache or not self._free:
             return False
-        memory = buffers.lend(self._free.pop(), self._free)
+        memory = lend(self._free.pop(), self._free)
         pool.cache = Cache(self._budget.table, pool.pieces, self._capacities, memory)
         pool.filling = self._budget.fill(pool.cache, self._fillers)
         return True

@@ -1,18 +1,18 @@
 """One rank's windows of one table, in order, epoch after epoch, each with the cache that should serve it."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Executor, Future
+from concurrent.futures import Executor, Future
 from typing import Protocol
 
 import numpy as np
 
 from robo_datasets.loading import order
 from robo_datasets.loading.batching import threads
+from robo_datasets.loading.batching.assembly import Draw
 from robo_datasets.loading.batching.cache import Cache, Pieces, row_bytes
-from robo_datasets.loading.table import Arrays, Table
+from robo_datasets.loading.table import Table
 
 _ORDER_CHUNK = 4096  # Positions permuted in one go.
 _LEAST_CACHED_SHARE = 1 / 8  # Caching less of a camera than this saves too little time for the memory.
@@ -33,22 +33,6 @@ class Share:
     def start(self) -> int:
         """Where this part begins when the parts lie end to end."""
         return self.rank * (self.total // self.world_size) + min(self.rank, self.total % self.world_size)
-
-
-@dataclasses.dataclass(frozen=True)
-class Draw:
-    """Windows that are read together."""
-
-    epoch: int
-    numbers: np.ndarray
-    cache: Cache | None
-    filling: tuple[Future[None], ...] = ()
-
-    def read_into(self, table: Table, out: Arrays) -> None:
-        for future in self.filling:
-            with contextlib.suppress(CancelledError):
-                future.exception()  # Only waits. What failed is read again, and raises, where a window needs it.
-        table.read_into(self.numbers, out, self.cache.read_into if self.cache else None)
 
 
 class Stream(Protocol):

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from robo_datasets.errors import SetupError, unknown
 from robo_datasets.loading.accumulator import FieldStatistics, name_dimensions
-from robo_datasets.loading.transforms.fieldwise import replace_fields
+from robo_datasets.loading.transforms.chain import replace_fields
 from robo_datasets.selection import choose_fields
 
 Mode = Literal["zscore", "quantile", "minmax"]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from robo_datasets.errors import SetupError, listed
-from robo_datasets.loading.transforms.fieldwise import replace_fields
+from robo_datasets.loading.transforms.chain import replace_fields
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import numpy as np
 from robo_datasets import limits
 from robo_datasets.errors import SetupError
 from robo_datasets.loading.layout import whole_number
-from robo_datasets.loading.transforms.fieldwise import check_sample, to_array
+from robo_datasets.loading.transforms.chain import check_sample, to_array
 from robo_datasets.selection import choose_fields
 from robo_datasets.store.codecs import images
 from robo_datasets.store.fields import Field
