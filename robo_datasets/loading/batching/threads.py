@@ -3,11 +3,14 @@
 import collections
 import contextlib
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
+
+from robo_datasets.errors import SetupError
 
 T = TypeVar("T")
 
@@ -27,14 +30,17 @@ def pool(count: int) -> Iterator[Executor | None]:
         yield None
         return
     executor = ThreadPoolExecutor(count, _NAME)
-    stop = weakref.finalize(executor, _stop, executor)  # Runs once: at exit if need be, while modules still exist.
+    # Runs once: at exit if need be, while modules still exist.
+    stop = weakref.finalize(executor, _stop, executor, os.getpid())
     try:
         yield executor
     finally:
         stop()
 
 
-def _stop(executor: Executor) -> None:
+def _stop(executor: Executor, owner: int) -> None:
+    if os.getpid() != owner:  # A forked child has none of the threads, and their locks may be held for ever.
+        return
     # The garbage collector may close an abandoned iterator from one of its own threads, which cannot wait for itself.
     executor.shutdown(wait=not threading.current_thread().name.startswith(_NAME), cancel_futures=True)
 
@@ -54,9 +60,14 @@ def in_order(jobs: Iterator[Callable[[], T]], executor: Executor | None, *, ahea
     if executor is None:
         yield from (job() for job in jobs)
         return
-    futures = map(executor.submit, jobs)
+    owner, futures = os.getpid(), map(executor.submit, jobs)
     pending = collections.deque(itertools.islice(futures, ahead))
     while pending:
         pending[0].result()
         pending.extend(itertools.islice(futures, 1))
         yield pending.popleft().result()
+        if os.getpid() != owner:
+            raise SetupError(
+                "This iterator of rd.batches began in another process, and its threads did not survive the fork. "
+                "Call iter() on the batches in this process, with `start_step` to go on from where it was."
+            )
