@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -34,16 +35,21 @@ class Accumulator:
     """Pools `steps` steps of one shape, leaving out each NaN and infinite value.
 
     The 1% and 99% quantiles depend only on the lowest and highest hundredth of the values, so only those are kept.
+    If these steps are only a `share` of a mix, more of them may lie in its hundredths.
     """
 
-    def __init__(self, shape: tuple[int, ...], steps: int) -> None:
-        self.shape = shape
-        self._steps, self._sampled_steps, self._seen = steps, min(steps, EXACT_STEPS), 0
+    def __init__(self, shape: tuple[int, ...], steps: int, exact_steps: int | None = None, *, share: float = 1) -> None:
+        self.shape, self._share = shape, share
+        self._steps, self._sampled_steps, self._seen = (
+            steps,
+            min(steps, math.ceil((exact_steps or EXACT_STEPS) * share)),
+            0,
+        )
         size = math.prod(shape)
         self._count, self._sampled_count = np.zeros((2, size), np.int64)
         self._mean, self._squares = np.zeros((2, size))
         self._min, self._max = np.full((2, size), np.nan)
-        self._low, self._negated_high = (_Lowest(self._sampled_steps // 100 + 3) for _ in range(2))
+        self._low, self._negated_high = (_Lowest(int(self._sampled_steps / share) // 100 + 3) for _ in range(2))
         self._rng = np.random.default_rng(0)
 
     @property
@@ -69,16 +75,24 @@ class Accumulator:
         self._low.add(values)
         self._negated_high.add(-values)
 
-    def result(self) -> FieldStatistics:
-        """Returns the statistics, which are NaN for a dimension with no finite value."""
-        count = np.where(self._count, self._count, np.nan)
+    def result(self, *others: "Accumulator") -> FieldStatistics:
+        """Returns the statistics of this and the others together, each weighing its share: NaN where none is finite."""
+        parts = [self, *others]
+        counts = np.array([part._count for part in parts])
+        step_weights = np.array([[part._share / part._steps] for part in parts])
+        with np.errstate(invalid="ignore"):
+            weights = counts * step_weights / (counts * step_weights).sum(axis=0)
+        means, squares = np.array([(part._mean, part._squares) for part in parts]).swapaxes(0, 1)
+        mean = (weights * means).sum(axis=0)
+        sampled = np.array([part._sampled_count for part in parts])
+        sample_weights = np.array([part._share / part._sampled_steps for part in parts])
         flat = {
-            "mean": np.where(self._count, self._mean, np.nan),
-            "std": np.sqrt(self._squares / count),
-            "min": self._min,
-            "max": self._max,
-            "q01": self._low.first_percentile(self._sampled_count),
-            "q99": 0.0 - self._negated_high.first_percentile(self._sampled_count),
+            "mean": mean,
+            "std": np.sqrt((weights * (squares / np.maximum(counts, 1) + (means - mean) ** 2)).sum(axis=0)),
+            "min": np.fmin.reduce([part._min for part in parts]),
+            "max": np.fmax.reduce([part._max for part in parts]),
+            "q01": _first_percentile([part._low for part in parts], sampled, sample_weights),
+            "q99": 0.0 - _first_percentile([part._negated_high for part in parts], sampled, sample_weights),
         }
         return FieldStatistics(**{name: values.reshape(self.shape) for name, values in flat.items()})
 
@@ -93,28 +107,31 @@ class Accumulator:
         self._count += count
 
 
+def _first_percentile(parts: Sequence["_Lowest"], counts: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Given each part's numbers in each row, and the weight of one. Equal weights interpolate as `np.quantile` does."""
+    kept = [np.concatenate(part.runs, axis=1) for part in parts]
+    weights = weights / weights.max()
+    each = np.repeat(weights, [values.shape[1] for values in kept])
+    found = np.full(counts.shape[1], np.nan)
+    for row, values in enumerate(np.concatenate(kept, axis=1)):
+        if count := counts[:, row].sum():
+            ranked = values.argsort()[: np.count_nonzero(~np.isnan(values))]
+            position = 0.01 * (weights @ counts[:, row]) * (count - 1) / count
+            found[row] = np.interp(position, each[ranked].cumsum() - each[ranked], values[ranked])
+    return found
+
+
 class _Lowest:
     """Keeps the lowest values of each row. NaN sorts last, so it never displaces a number."""
 
     def __init__(self, keep: int) -> None:
         self._keep, self._held = keep, 0
-        self._runs: list[np.ndarray] = []
+        self.runs: list[np.ndarray] = []
 
     def add(self, values: np.ndarray) -> None:
-        self._runs.append(values)
+        self.runs.append(values)
         self._held += values.shape[1]
         if self._held >= 2 * self._keep:
-            pooled = np.concatenate(self._runs, axis=1)
+            pooled = np.concatenate(self.runs, axis=1)
             pooled.partition(self._keep, axis=1)
-            self._runs, self._held = [pooled[:, : self._keep].copy()], self._keep
-
-    def first_percentile(self, counts: np.ndarray) -> np.ndarray:
-        """Interpolates as `np.quantile` does, given how many numbers each row has had."""
-        lowest = np.sort(np.concatenate(self._runs, axis=1), axis=1)
-        position = 0.01 * np.maximum(counts - 1, 0)
-        below, above = (
-            lowest[np.arange(len(lowest)), rounded(position).astype(int)].astype(np.float64)
-            for rounded in (np.floor, np.ceil)
-        )
-        percentile: np.ndarray = below + (above - below) * (position % 1)
-        return percentile
+            self.runs, self._held = [pooled[:, : self._keep].copy()], self._keep

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 PAD_SUFFIX = "_is_pad"
 INDEX_KEYS = ("episode_index", "step_index")
+GOAL_PREFIX, GOAL_INDEX = "goal/", "goal_step_index"
 
 
 def whole_number(name: str, value: Any, *, least: int) -> int:
@@ -25,6 +26,39 @@ def whole_number(name: str, value: Any, *, least: int) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
         raise SetupError(f"{name}={value!r} must be a whole number, {least} or more.")
     return int(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Goal:
+    """Adds a step to aim for to each window: "goal/<field>", of one step's shape, and "goal_step_index".
+
+    The goal is always in the window's own episode. `Resize`, `Rename`, `Normalize` and `Pack` treat it as its field.
+
+    Args:
+        fields: Fields or groups. The windows need not hold them.
+        kind: "future" is uniform over the steps after the anchor, and the last step is its own goal. "last" is the
+            episode's last step.
+        max_steps: The furthest that a "future" goal may be from the anchor.
+        seed: With the window's number and, under `rd.batches`, its seed and the epoch, this fixes the draw. Indexing
+            has no epoch: there, only a new `seed` gives new goals.
+    """
+
+    fields: Sequence[str]
+    kind: Literal["future", "last"] = "future"
+    max_steps: int | None = None
+    seed: int = dataclasses.field(default=0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "fields", (self.fields,) if isinstance(self.fields, str) else tuple(self.fields))
+        object.__setattr__(self, "seed", whole_number("seed", self.seed, least=0))
+        if not self.fields:
+            raise SetupError("A goal needs at least one field.")
+        if self.kind not in ("future", "last"):
+            raise SetupError(f"kind={self.kind!r} is not known. Give 'future' or 'last'.")
+        if self.max_steps is not None:
+            object.__setattr__(self, "max_steps", whole_number("max_steps", self.max_steps, least=1))
+        if self.kind == "last" and (self.max_steps or self.seed):
+            raise SetupError("kind='last' draws nothing, so it takes no max_steps or seed. Leave them out.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,10 @@
 """Statistics of each dimension, over a dataset's steps or over windows after their transforms."""
 
+import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 from upath import UPath
@@ -13,17 +14,21 @@ from robo_datasets.errors import SetupError, counted, unknown
 from robo_datasets.loading import statistics_file
 from robo_datasets.loading.accumulator import Accumulator, FieldStatistics, name_dimensions
 from robo_datasets.loading.batching.batches import batches
-from robo_datasets.loading.layout import INDEX_KEYS, PAD_SUFFIX
+from robo_datasets.loading.batching.mix import DATASET_INDEX, Mix
+from robo_datasets.loading.layout import GOAL_INDEX, INDEX_KEYS, PAD_SUFFIX
+from robo_datasets.loading.member import Column, Member
 from robo_datasets.loading.transforms.chain import Signature, apply, as_arrays
+from robo_datasets.loading.transforms.resize import BoundResize
 from robo_datasets.loading.windows import Windows
 from robo_datasets.selection import EpisodeChoice, choose_fields
 from robo_datasets.store.dataset import Dataset, Request
-from robo_datasets.store.fields import Field
 
 _RUN_VALUES = 1 << 19  # Numbers read and pooled at a time.
 _RUN_EPISODES = 1024
 _BATCH_WINDOWS = 128
 _GRID_VALUES = 64 * 64  # A grid this large is pixels or depth, which some writers keep as plain tensors.
+
+Pooled = dict[str, list[Accumulator]]  # For each field, a part for each source that has it.
 
 
 class Statistics(Mapping[str, FieldStatistics]):
@@ -59,7 +64,7 @@ class Statistics(Mapping[str, FieldStatistics]):
 
 
 def statistics(
-    source: files.Location | Windows,
+    source: files.Location | Windows | Mix,
     *,
     split: str | None = None,
     data_dir: files.Location | None = None,
@@ -71,12 +76,13 @@ def statistics(
     They equal NumPy's in float64, but past ten million steps the quantiles are those of a sample of that size.
 
     Args:
-      source: A built dataset's name or folder, or windows. Each row of each window then counts as a step, padding
-        included, after the windows' transforms. Only a transform that uses a camera makes them read images.
+      source: A built dataset's name or folder, windows, or a mix. Each row of each window then counts as a step,
+        padding included, after the windows' transforms. Only a transform that uses a camera makes them read images.
+        Each source of a mix weighs its share, and adds nothing to a field that `fill_missing` gave it.
       split: By default "train". This, `data_dir` and `episodes` are for a dataset: windows have made those choices.
       fields: By default every field of numbers, apart from flags and grids of 4,096 values or more.
     """
-    if isinstance(source, Windows):
+    if isinstance(source, Windows | Mix):
         if any(choice is not None for choice in (split, data_dir, episodes)):
             raise SetupError("Windows have their own split, data_dir and episodes. Give those to rd.windows instead.")
         pooled = _pool_windows(source, fields)
@@ -84,15 +90,17 @@ def statistics(
         dataset = Dataset(source, data_dir)
         pooled = _pool_steps(dataset, dataset.select(split or "train", episodes), fields)
     else:
-        raise SetupError(f"Cannot take statistics of a {type(source).__name__}. Give a dataset's name, or rd.windows.")
-    for name, accumulator in pooled.items():
-        if (left_out := accumulator.left_out).any():
+        raise SetupError(
+            f"Cannot take statistics of a {type(source).__name__}. Give a dataset's name, rd.windows or rd.mix."
+        )
+    for name, parts in pooled.items():
+        if (left_out := np.sum([part.left_out for part in parts], axis=0)).any():
             warnings.warn(
                 f"Left {counted(int(left_out.sum()), 'NaN or infinite value')} out of the statistics, in "
                 f"{name_dimensions(name, left_out > 0)}. The data still holds them.",
                 stacklevel=2,
             )
-    return Statistics({name: accumulator.result() for name, accumulator in pooled.items()})
+    return Statistics({name: Accumulator.result(*parts) for name, parts in pooled.items()})
 
 
 def _choose(fields: Sequence[str] | None, steps: Signature, *, where: str) -> list[str]:
@@ -112,18 +120,18 @@ def _choose(fields: Sequence[str] | None, steps: Signature, *, where: str) -> li
     return chosen
 
 
-def _pool_steps(dataset: Dataset, positions: np.ndarray, fields: Sequence[str] | None) -> dict[str, Accumulator]:
+def _pool_steps(dataset: Dataset, positions: np.ndarray, fields: Sequence[str] | None) -> Pooled:
     stored = {name: (f.shape, np.dtype(f.dtype if f.is_numeric else object)) for name, f in dataset.fields.items()}
     steps = int(dataset.lengths[positions].sum())
     if not steps:
         raise SetupError(f"The chosen episodes of {dataset.name} have no steps. Choose another split or episodes.")
     names = _choose(fields, stored, where=dataset.name)
-    pooled = {name: Accumulator(dataset.fields[name].shape, steps) for name in names}
+    pooled = {name: [Accumulator(dataset.fields[name].shape, steps)] for name in names}
     with progress.bar("Statistics", total=steps * len(names), unit="steps") as bar:
-        for name, accumulator in pooled.items():
+        for name, [part] in pooled.items():
             for requests in _runs(dataset, positions, name):
                 values = np.concatenate(dataset.read_many(requests))
-                accumulator.add(values)
+                part.add(values)
                 bar.update(len(values))
     return pooled
 
@@ -144,50 +152,70 @@ def _runs(dataset: Dataset, positions: np.ndarray, name: str) -> Iterator[list[R
     yield run
 
 
-def _pool_windows(windows: Windows, fields: Sequence[str] | None) -> dict[str, Accumulator]:
-    numbers = windows if _needs_cameras(windows) else windows._without_images()
-    first, stored = as_arrays(numbers[0]), windows._table.dataset.fields
-    passed_over = [*INDEX_KEYS, *(name for name, field in stored.items() if field.is_camera)]
-    steps = {
-        name: (_step_shape(first, name, stored.get(name)), value.dtype)
-        for name, value in first.items()
-        if name not in passed_over
-    }
-    pooled = {}
-    for name in _choose(fields, steps, where="the windows (without their cameras)"):
-        shape = steps[name][0]
-        pooled[name] = Accumulator(shape, len(numbers) * first[name].size // math.prod(shape))
-    size = min(_BATCH_WINDOWS, len(numbers))
-    with progress.bar("Statistics", total=len(numbers), unit="windows") as bar:
-        for batch in batches(numbers, batch_size=size, shuffle=None, drop_remainder=False, epochs=1):
-            for name, accumulator in pooled.items():
-                accumulator.add(batch[name].reshape(-1, *accumulator.shape))
-            bar.update(len(batch[name]))
+def _pool_windows(data: Windows | Mix, fields: Sequence[str] | None) -> Pooled:
+    if isinstance(data, Mix):
+        drawn = zip(data._sources, data._weights, data._filled, strict=True)
+        sources = [
+            _Source(source, float(weight), filled | {DATASET_INDEX}) for source, weight, filled in drawn if weight
+        ]
+    else:
+        sources = [_Source(data, 1, ())]
+    steps = {name: kind for source in sources for name, kind in source.steps.items()}
+    pooled: Pooled = {name: [] for name in _choose(fields, steps, where="the windows (without their cameras)")}
+    totals = {name: sum(source.weight for source in sources if name in source.steps) for name in pooled}
+    with progress.bar("Statistics", total=sum(len(source.windows) for source in sources), unit="windows") as bar:
+        for source in sources:
+            count, parts = len(source.windows), {}
+            for name in pooled.keys() & source.steps.keys():
+                shape, share = steps[name][0], source.weight / totals[name]
+                parts[name] = Accumulator(shape, count * source.first[name].size // math.prod(shape), share=share)
+                pooled[name].append(parts[name])
+            for batch in batches(source.windows, _BATCH_WINDOWS, shuffle=None, drop_remainder=False, epochs=1):
+                for name, part in parts.items():
+                    part.add(batch[name].reshape(-1, *part.shape))
+                bar.update(len(next(iter(batch.values()))))
     return pooled
 
 
-def _needs_cameras(windows: Windows) -> bool:
+class _Source:
+    """Windows to measure, with no cameras if they can do without, and one step of each field that counts."""
+
+    def __init__(self, windows: Windows, weight: float, left_out: Collection[str]) -> None:
+        member = windows._member
+        blind = dataclasses.replace(
+            member,
+            columns={name: column for name, column in member.columns.items() if not column.is_camera},
+            stages=tuple(stage for stage in member.stages if not isinstance(stage.function, BoundResize)),
+        )
+        self.windows, self.weight = windows if _needs_cameras(member, blind) else Windows(blind), weight
+        self.first = as_arrays(self.windows[0])
+        unfit = [name for name, column in member.columns.items() if column.is_camera or column.offsets is None]
+        self.steps: Signature = {
+            name: (_step_shape(self.first, name, member.columns.get(name)), value.dtype)
+            for name, value in self.first.items()
+            if name not in (*INDEX_KEYS, GOAL_INDEX, *unfit, *left_out)
+        }
+
+
+def _needs_cameras(member: Member, blind: Member) -> bool:
     """Tells whether the transforms fail without the cameras, or give other numbers than with made-up frames."""
-    table, blind, rng = windows._table, windows._without_images(), np.random.default_rng(0)
-    cameras = [name for name in table.layout.offsets if table.dataset.fields[name].is_camera]
-    if not (cameras and blind._stages):
+    if not blind.stages or len(blind.columns) == len(member.columns):
         return False
-    sample = Windows(blind._table)[0]
-    for name in cameras:
-        rows = len(table.layout.offsets[name])
-        sample[name] = rng.integers(0, 256, (rows, *table.step_shape(name)), np.uint8).astype(table.dtype(name))
-        sample[name + PAD_SUFFIX] = np.zeros(rows, bool)
+    sample, rng = Windows(dataclasses.replace(blind, stages=()))[0], np.random.default_rng(0)
+    for name, (shape, dtype) in member.signature().items():
+        if name not in sample:
+            sample[name] = rng.integers(0, 1 if dtype.kind == "b" else 256, shape, np.uint8).astype(dtype)
     try:
-        seen = as_arrays(apply(windows._stages, sample, seed=0, epoch=0, window=0))
+        seen = as_arrays(apply(member.stages, sample, seed=0, epoch=0, window=0))
         return not all(
             np.array_equal(value, seen[name], equal_nan=value.dtype.kind == "f")
-            for name, value in as_arrays(blind[0]).items()
+            for name, value in as_arrays(Windows(blind)[0]).items()
         )
     except Exception:  # A fault that has another cause is raised again by the real windows.
         return True
 
 
-def _step_shape(sample: Mapping[str, np.ndarray], name: str, stored: Field | None) -> tuple[int, ...]:
+def _step_shape(sample: Mapping[str, np.ndarray], name: str, stored: Column | None) -> tuple[int, ...]:
     """Drops the time axis that the field's padding mask shows. Failing that, keeps the last axis, as openpi does."""
     shape, mask = sample[name].shape, sample.get(name + PAD_SUFFIX)
     if stored and len(shape) <= len(stored.shape):  # It has lost an axis: one as long as the mask may not be time.

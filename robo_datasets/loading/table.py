@@ -1,81 +1,207 @@
-"""Numbers a dataset's windows, and reads them before any transform."""
+"""Numbers the windows of one or more datasets, and reads them before any stage."""
 
-import dataclasses
-import functools
+import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from robo_datasets.loading import steps
-from robo_datasets.loading.layout import INDEX_KEYS, PAD_SUFFIX, Layout
-from robo_datasets.store.dataset import Dataset
+from robo_datasets import files, limits
+from robo_datasets.loading import order, steps
+from robo_datasets.loading.layout import GOAL_INDEX, PAD_SUFFIX
+from robo_datasets.loading.member import Member
 
 Arrays = dict[str, np.ndarray]
 Allocate = Callable[[tuple[int, ...], np.dtype], np.ndarray]
-Read = Callable[[np.ndarray, np.ndarray, Arrays, Arrays], None]  # Given window numbers, episodes, steps and `out`.
+Read = Callable[[np.ndarray, np.ndarray, Arrays, Arrays], None]  # Given window numbers, slots, steps and `out`.
+
+_TEXT_CHARACTERS = 256 << 10  # Read in one go, going by the longest text seen so far.
+_TEXT_BLOCKS = 32  # On a disk, where another read costs little and a longer text may come at any time.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+class Load(NamedTuple):
+    """Asks for step `steps[i]` of the episode in `slots[i]`, of one column, in `out[rows[i]]`."""
+
+    name: str
+    slots: np.ndarray
+    steps: np.ndarray
+    out: np.ndarray
+    rows: np.ndarray
+
+    @classmethod
+    def of_windows(cls, name: str, slots: np.ndarray, taken: np.ndarray, out: np.ndarray) -> "Load":
+        """Lists one by one the steps, [windows, offsets], that fill `out`."""
+        flat = out.reshape(taken.size, *out.shape[2:])
+        return cls(name, slots.repeat(taken.shape[1]), taken.ravel(), flat, np.arange(taken.size))
+
+    def narrowed(self, keep: np.ndarray) -> "Load":
+        return Load(self.name, self.slots[keep], self.steps[keep], self.out, self.rows[keep])
+
+
 class Table:
-    """Windows are numbered episode by episode, and by anchor within one. Nothing is kept for each window."""
+    """Members whose samples are alike. Their windows are numbered member by member, episode by episode, and by anchor.
 
-    dataset: Dataset
-    layout: Layout
-    episodes: np.ndarray  # Positions in the dataset, of those that have a window.
-    frame_sizes: dict[str, tuple[int, int]]  # For cameras that are resized as they are decoded.
+    Each episode has a slot, and nothing is kept for each window. Whatever differs between members is held in arrays,
+    so that a batch costs the same however many of them it draws on.
+    """
 
-    @functools.cached_property
-    def bounds(self) -> np.ndarray:
-        """The number of each episode's first window, and then the total."""
-        return np.append(0, np.cumsum(self.layout.counts(self.dataset.lengths[self.episodes])))
+    def __init__(self, members: Sequence[Member]) -> None:
+        self.members, self.columns, self.signature = members, members[0].columns, members[0].signature()
+        lengths = [member.dataset.lengths[member.episodes] for member in members]
+        counts = [member.layout.counts(each) for member, each in zip(members, lengths, strict=True)]
+        # By slot. `bounds` is the number of its first window, and then the total.
+        self.bounds = np.append(0, np.cumsum(np.concatenate(counts)))
+        self.last_step = np.concatenate(lengths) - 1
+        self.member_of = np.repeat(np.arange(len(members)), [len(each) for each in lengths])
+        self._episodes = np.concatenate([member.episodes for member in members])
+        self._indices = np.concatenate([member.dataset.episode_indices[member.episodes] for member in members])
+        # By member.
+        self.starts = np.cumsum([0, *(member.count for member in members)])
+        self.stride = np.array([member.layout.stride for member in members])
+        self._first = np.array([member.layout.first for member in members])
+        self._constants = {name: np.stack([each.constants[name] for each in members]) for name in members[0].constants}
+        self._takes = {
+            name: _Take(members, name) for name, column in self.columns.items() if column.offsets is not None
+        }
+        goals = [(member.goal, member.seed) for member in members if member.goal]
+        self._goal_seeds = np.array([order.key("goal", seed, goal.seed) for goal, seed in goals], np.uint64)
+        self._goal_reach = np.array([min(goal.max_steps or math.inf, limits.EPISODE_STEPS) for goal, _ in goals])
+        self._goal_is_last = np.array([goal.kind == "last" for goal, _ in goals])
+        # For each column, the first that has the same steps: a goal shares the cache of its field.
+        versions = {name: [member.columns[name] for member in members] for name in self.columns}
+        self.twins = {name: next(key for key in versions if versions[key] == versions[name]) for name in versions}
+        self._longest_text: dict[str, int] = {}
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
 
-    def step_shape(self, name: str) -> tuple[int, ...]:
-        shape = self.dataset.fields[name].shape
-        return (*self.frame_sizes[name], shape[2]) if name in self.frame_sizes else shape
-
-    def dtype(self, name: str) -> np.dtype:
-        return self.dataset.fields[name].array_dtype
-
-    def step_bytes(self, name: str) -> int:
-        return math.prod(self.step_shape(name)) * self.dtype(name).itemsize
-
     def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each window's episode and anchor."""
+        """Returns each window's slot and anchor."""
         slots = self.bounds.searchsorted(numbers, "right") - 1
-        return self.episodes[slots], self.layout.first + (numbers - self.bounds[slots]) * self.layout.stride
+        members = self.member_of[slots]
+        return slots, self._first[members] + (numbers - self.bounds[slots]) * self.stride[members]
 
-    def empty(self, count: int, allocate: Allocate = np.empty) -> Arrays:
-        """Returns the arrays that `count` windows fill."""
-        arrays = {}
-        for name, offsets in self.layout.offsets.items():
-            arrays[name] = allocate((count, len(offsets), *self.step_shape(name)), self.dtype(name))
-            arrays[name + PAD_SUFFIX] = np.zeros((count, len(offsets)), bool)
-        return arrays | {key: np.empty(count, np.int64) for key in INDEX_KEYS}
+    def describe(self, number: int) -> str:
+        [slot], [anchor] = self.locate(np.array([number]))
+        return f"{self.members[self.member_of.item(slot)].dataset.name}, episode {self._indices[slot]}, step {anchor}"
 
-    def read_into(self, numbers: np.ndarray, out: Arrays, through: Read | None = None) -> None:
-        """Fills `out`, made by `empty`, with these windows, from the files or `through` a cache."""
-        episodes, anchors = self.locate(numbers)
-        out["episode_index"][:], out["step_index"][:] = self.dataset.episode_indices[episodes], anchors
-        taken = {}
-        for name, offsets in self.layout.offsets.items():
-            taken[name] = asked = anchors[:, None] + offsets
-            if self.layout.pads[name]:
-                taken[name] = np.minimum(np.maximum(asked, 0), self.dataset.lengths[episodes, None] - 1)
-                np.not_equal(asked, taken[name], out=out[name + PAD_SUFFIX])
+    def read(
+        self, numbers: np.ndarray, epochs: np.ndarray, allocate: Allocate = np.empty, through: Read | None = None
+    ) -> Arrays:
+        """Returns these windows, from the files or `through` a cache. The epochs decide the goals."""
+        out = {name: allocate((len(numbers), *shape), dtype) for name, (shape, dtype) in self.signature.items()}
+        slots, anchors = self.locate(numbers)
+        members, last = self.member_of[slots], self.last_step[slots]
+        out["episode_index"][:], out["step_index"][:] = self._indices[slots], anchors
+        for name, values in self._constants.items():
+            out[name][:] = values[members]
+        if len(self._goal_seeds):
+            later = np.clip(last - anchors, 1, self._goal_reach[members])
+            drawn = anchors + 1 + order.below(later, self._goal_seeds[members], epochs, numbers - self.starts[members])
+            out[GOAL_INDEX][:] = np.where(self._goal_is_last[members], last, np.minimum(drawn, last))
+        taken, targets = {}, {}
+        for name in self.columns:
+            if take := self._takes.get(name):
+                taken[name], targets[name] = take.steps(members, anchors, last, out[name + PAD_SUFFIX]), out[name]
+            else:
+                taken[name], targets[name] = out[GOAL_INDEX][:, None], out[name][:, None]
         if through:
-            through(numbers, episodes, taken, out)
+            through(numbers, slots, taken, targets)
         else:
-            steps.read_into(self.dataset, [self.wanted(name, episodes, taken[name], out[name]) for name in taken])
-        for name in self.layout.offsets:
-            if self.layout.pads[name] == "zero":
-                out[name][out[name + PAD_SUFFIX]] = "" if out[name].dtype.hasobject else 0
+            self.load([Load.of_windows(name, slots, taken[name], targets[name]) for name in taken])
+        for name, take in self._takes.items():
+            take.pad_with_zeros(members, out[name], out[name + PAD_SUFFIX])
+        return out
 
-    def wanted(self, name: str, episodes: np.ndarray, taken: np.ndarray, out: np.ndarray) -> steps.Wanted:
-        """Lists one by one the steps, [windows, offsets], that windows of these episodes take of a field."""
-        flat = out.reshape(taken.size, *out.shape[2:])
-        each = episodes.repeat(taken.shape[1])
-        return steps.Wanted(self.dataset.fields[name], each, taken.ravel(), flat, np.arange(taken.size))
+    def load(self, loads: Sequence[Load]) -> None:
+        """Reads from the files: all but text with one round of access for each member."""
+        by_member = collections.defaultdict(list)
+        for load in loads:
+            if load.out.dtype.hasobject:
+                for rows, texts in self.texts(load):
+                    load.out[rows] = texts
+                continue
+            for number, part in self._by_member(load):
+                by_member[number].append(part)
+        for number, parts in by_member.items():
+            self._read_member(self.members[number], parts)
+
+    def texts(self, load: Load) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields some of the load's rows at a time, with their text: each block that is read holds many steps."""
+        for number, part in self._by_member(load):
+            member = self.members[number]
+            field = member.columns[load.name].field
+            is_local = files.is_local(member.dataset.shard_folder)
+            block_steps, size = (field.block_steps, field.size) if field else (limits.EPISODE_STEPS, 1)
+            blocks = np.unique(part.slots << 32 | part.steps // block_steps, return_inverse=True)[1]
+            start, stop = 0, blocks.max() + 1
+            while start < stop:
+                longest = self._longest_text.get(load.name)
+                count = max(_TEXT_CHARACTERS // (longest * size * block_steps), 1) if longest else 1
+                count = min(count, _TEXT_BLOCKS) if is_local else count
+                some = part.narrowed((start <= blocks) & (blocks < start + count))
+                texts = np.empty((len(some.rows), *load.out.shape[1:]), object)
+                self._read_member(member, [some._replace(out=texts, rows=np.arange(len(texts)))])
+                self._longest_text[load.name] = max(longest or 1, *map(len, texts.flat))
+                yield some.rows, texts
+                start += count
+
+    def _by_member(self, load: Load) -> Iterator[tuple[int, Load]]:
+        if not len(load.rows):
+            return
+        if len(self.members) == 1:
+            yield 0, load
+            return
+        members = self.member_of[load.slots]
+        ranked = members.argsort(kind="stable")
+        for part in np.split(ranked, np.flatnonzero(np.diff(members[ranked])) + 1):
+            yield members.item(part[0]), load.narrowed(part)
+
+    def _read_member(self, member: Member, loads: Sequence[Load]) -> None:
+        wanted, unchanged = [], []
+        for load in loads:
+            column, out, rows = member.columns[load.name], load.out, load.rows
+            if column.field is None:
+                out[rows] = column.zero
+                continue
+            if column.changes:  # Other threads may be reading `out`, and must see no value there but the final one.
+                out, rows = np.empty((len(rows), *column.field.shape), column.field.dtype), np.arange(len(rows))
+                unchanged.append((load, out))
+            wanted.append(steps.Wanted(column.field, self._episodes[load.slots], load.steps, out, rows))
+        steps.read_into(member.dataset, wanted)
+        for load, values in unchanged:
+            for change, field in member.columns[load.name].changes:
+                values = change(field, values)
+            load.out[load.rows] = values
+
+
+class _Take:
+    """How each member takes the steps of one column, and pads them."""
+
+    def __init__(self, members: Sequence[Member], name: str) -> None:
+        columns = [member.columns[name] for member in members]
+        self._offsets = np.array([column.offsets for column in columns])
+        self._is_absent = np.array([column.field is None for column in columns])
+        self._is_zeroed = np.array([column.pad == "zero" for column in columns])
+        self._overhangs = any(column.pad or column.field is None for column in columns)
+        self._zeroes = bool(self._is_zeroed.any())
+        self._blanks = None
+        if self._zeroes and any(column.changes for column in columns):
+            self._blanks = np.stack([column.zero for column in columns])
+
+    def steps(self, members: np.ndarray, anchors: np.ndarray, last: np.ndarray, is_pad: np.ndarray) -> np.ndarray:
+        """Returns the nearest step to each one asked for, [windows, offsets], and fills in `is_pad`."""
+        asked: np.ndarray = anchors[:, None] + self._offsets[members]
+        if not self._overhangs:
+            is_pad[:] = False
+            return asked
+        nearest: np.ndarray = np.minimum(np.maximum(asked, 0), last[:, None])
+        np.logical_or(asked != nearest, self._is_absent[members, None], out=is_pad)
+        return nearest
+
+    def pad_with_zeros(self, members: np.ndarray, values: np.ndarray, is_pad: np.ndarray) -> None:
+        if self._zeroes:
+            places = np.nonzero(is_pad & self._is_zeroed[members, None])
+            zero = "" if values.dtype.hasobject else 0
+            values[places] = zero if self._blanks is None else self._blanks[members[places[0]]]

@@ -1,21 +1,22 @@
 """Windows of steps by random access."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import pickle
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from robo_datasets import files
 from robo_datasets.errors import SetupError, counted
 from robo_datasets.loading.episodes import position_of
-from robo_datasets.loading.layout import Layout, Offsets, Pads, whole_number
+from robo_datasets.loading.layout import GOAL_INDEX, GOAL_PREFIX, Goal, Layout, Offsets, Pads, whole_number
+from robo_datasets.loading.member import Column, Member
 from robo_datasets.loading.table import Table
 from robo_datasets.loading.transforms import chain
 from robo_datasets.loading.transforms.chain import RandomTransform, Sample, Stage, Transform
-from robo_datasets.loading.transforms.resize import BoundResize, Resize
-from robo_datasets.selection import EpisodeChoice
+from robo_datasets.loading.transforms.resize import Resize
+from robo_datasets.selection import EpisodeChoice, choose_fields
 from robo_datasets.store.dataset import Dataset
 
 
@@ -26,11 +27,12 @@ class Windows:
     [offsets], and the scalars "episode_index" and "step_index", which is the anchor.
     """
 
-    def __init__(self, table: Table, stages: tuple[Stage, ...] = ()) -> None:
-        self._table, self._stages = table, stages
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._table: Table | None = None
 
     def __len__(self) -> int:
-        return len(self._table)
+        return self._member.count
 
     def __getitem__(self, index: int) -> Sample:
         return self.__getitems__([index])[0]
@@ -38,11 +40,11 @@ class Windows:
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         """Reads several samples together. A PyTorch `DataLoader` calls this with each batch."""
         numbers = [position_of(index, len(self), "window") for index in indices]
-        arrays = self._table.empty(len(numbers))
-        self._table.read_into(np.array(numbers, np.int64), arrays)
+        self._table = self._table or Table([self._member])
+        arrays = self._table.read(np.array(numbers, np.int64), epochs=np.zeros(len(numbers), np.int64))
         samples = ({name: array[row, ...] for name, array in arrays.items()} for row in range(len(numbers)))
         return [
-            chain.apply(self._stages, sample, seed=0, epoch=0, window=number)
+            chain.apply(self._member.stages, sample, seed=0, epoch=0, window=number)
             for sample, number in zip(samples, numbers, strict=True)
         ]
 
@@ -50,31 +52,26 @@ class Windows:
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
-        return (
-            f"<{counted(len(self), 'window')} of {self._table.dataset.name}: {', '.join(self._table.layout.offsets)}>"
-        )
+        return f"<{counted(len(self), 'window')} of {self._member.dataset.name}: {', '.join(self._member.columns)}>"
 
     def __getstate__(self) -> dict[str, Any]:
+        import loky
+
         # Plain pickle refuses a lambda, and a spawned worker cannot import a function from a notebook.
-        return {"table": self._table, "stages": cloudpickle.dumps(self._stages)}
+        stages = pickle.dumps(loky.wrap_non_picklable_objects(self._member.stages, keep_wrapper=False))
+        return {"member": dataclasses.replace(self._member, stages=()), "stages": stages}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._table, self._stages = state["table"], cloudpickle.loads(state["stages"])
+        self._member, self._table = dataclasses.replace(state["member"], stages=pickle.loads(state["stages"])), None
 
     def map(self, transform: Transform) -> "Windows":
         """Returns these windows with `transform(sample)` applied. It may edit the sample, and must return one."""
-        if not isinstance(transform, Resize):
-            return Windows(self._table, (*self._stages, Stage(transform)))
-        table = self._table
-        resize = BoundResize(transform, {name: table.dataset.fields[name] for name in table.layout.offsets})
-        if not self._stages:
-            cameras = [name for name, field in resize.stored.items() if field.is_camera]
-            names = resize.named(resize.stored, where="these windows")
-            names = cameras if names is None else names
-            if all(name in cameras and name not in table.frame_sizes for name in names):
-                sizes = table.frame_sizes | dict.fromkeys(names, transform.size)
-                return Windows(dataclasses.replace(table, frame_sizes=sizes))
-        return Windows(table, (*self._stages, Stage(resize)))
+        member = self._member
+        if isinstance(transform, Resize):
+            return Windows(transform._after(member))
+        fold = vars(type(transform)).get("_fold")  # Not inherited: a subclass may do something else.
+        folded = fold(transform, member) if fold and not member.stages else None
+        return Windows(folded or member.then(Stage(transform)))
 
     def random_map(self, transform: RandomTransform, *, seed: int = 0) -> "Windows":
         """As `map`, with `transform(sample, rng)`.
@@ -82,14 +79,11 @@ class Windows:
         The generator is fixed by `seed`, the window's number and, under `rd.batches`, its seed and the epoch.
         Indexing has no epoch: there, only a new `seed` gives new draws.
         """
-        return Windows(self._table, (*self._stages, Stage(transform, whole_number("seed", seed, least=0))))
+        return Windows(self._member.then(Stage(transform, whole_number("seed", seed, least=0))))
 
-    def _without_images(self) -> "Windows":
-        """Returns the same windows and transforms, less the cameras and their resizing."""
-        table = self._table
-        kept = {name: steps for name, steps in table.layout.offsets.items() if not table.dataset.fields[name].is_camera}
-        table = dataclasses.replace(table, layout=dataclasses.replace(table.layout, offsets=kept), frame_sizes={})
-        return Windows(table, tuple(stage for stage in self._stages if not isinstance(stage.function, BoundResize)))
+    def _signature(self) -> chain.Signature:
+        """Describes a sample. Only a stage makes it read one."""
+        return chain.signature(chain.as_arrays(self[0])) if self._member.stages else self._member.signature()
 
 
 def windows(
@@ -105,6 +99,7 @@ def windows(
     max_pad: tuple[int, int] | None = None,
     max_per_episode: int | None = None,
     episodes: EpisodeChoice | None = None,
+    goal: Goal | None = None,
 ) -> Windows:
     """Opens the windows of a built dataset, by name or folder. No window crosses an episode.
 
@@ -119,6 +114,7 @@ def windows(
         max_pad: The most steps that a window may hang over the start and the end.
         max_per_episode: Keeps the first so many windows of each episode.
         episodes: Keeps only these values of `episode_index`.
+        goal: An `rd.Goal`, which adds a later step of the episode to each sample.
     """
     dataset = Dataset(name, data_dir)
     layout = Layout.parse(
@@ -134,11 +130,27 @@ def windows(
     )
     chosen = dataset.select(split, episodes)
     lengths = dataset.lengths[chosen]
-    long_enough = chosen[layout.counts(lengths) > 0]
-    if not len(long_enough):
+    counts = layout.counts(lengths)
+    if not counts.any():
         raise SetupError(
             f"A window needs an episode of {counted(layout.first + layout.tail + 1, 'step')}, and the longest chosen "
             f"from split {split!r} of {dataset.name} has {lengths.max(initial=0):,}. Shorten the window, or pad it "
             "with pad='edge'."
         )
-    return Windows(Table(dataset, layout, long_enough, {}))
+    columns = {key: Column.of(dataset.fields[key], steps, layout.pads[key]) for key, steps in layout.offsets.items()}
+    if goal is not None:
+        columns |= _goal_columns(goal, dataset, columns)
+    episodes, count = chosen[counts > 0], int(counts.sum())
+    return Windows(Member(dataset=dataset, layout=layout, episodes=episodes, count=count, columns=columns, goal=goal))
+
+
+def _goal_columns(goal: Goal, dataset: Dataset, others: Collection[str]) -> dict[str, Column]:
+    if not isinstance(goal, Goal):
+        raise SetupError(f"goal={goal!r} is not a goal. Give one such as rd.Goal(['observation/image']).")
+    names = choose_fields(goal.fields, dataset.fields, where=dataset.name)
+    columns = {GOAL_PREFIX + name: Column.of(dataset.fields[name]) for name in names}
+    if taken := [name for name in (GOAL_INDEX, *columns) if name in others]:
+        raise SetupError(
+            f"In {dataset.name}, the field {taken[0]!r} has a name that goals use. Leave it out of `fields`."
+        )
+    return columns

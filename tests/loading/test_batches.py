@@ -1,5 +1,6 @@
 import gc
 import itertools
+import os
 import pickle
 import threading
 import tracemalloc
@@ -41,11 +42,13 @@ def loader_threads():
 
 @pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 103, 4097])
 def test_a_permutation_holds_each_number_once(count):
-    assert sorted(order.permute(np.arange(count), count, seed=5)) == list(range(count))
+    assert sorted(order.permute(np.arange(count), count, order.salts([(5,)]))) == list(range(count))
 
 
 def test_a_permutation_sends_any_position_anywhere():
-    counts = np.bincount([order.permute(np.array([0, 1]), 5, seed) @ [5, 1] for seed in range(2000)], minlength=25)
+    salts = order.salts((seed,) for seed in range(2000))
+    first, second = (order.permute(np.full(2000, position), 5, salts) for position in (0, 1))
+    counts = np.bincount(5 * first + second, minlength=25)
     pairs = counts.reshape(5, 5)[~np.eye(5, dtype=bool)]
     assert 60 < pairs.min() <= pairs.max() < 140
 
@@ -54,7 +57,7 @@ def test_released_orders_never_change(windows):
     def first(data, **options):
         return places(samples([next(iter(rd.batches(data, 4, seed=7, start_step=30, **options)))]))
 
-    assert order.permute(np.arange(2), 10**15, seed=1).tolist() == [40028157790669, 120702321939601]
+    assert order.permute(np.arange(2), 10**15, order.salts([(1,)])).tolist() == [105872879099527, 677958606860101]
     assert first(windows) == [(0, 4), (4, 26), (3, 14), (4, 27)]
     assert first(windows, **SHUFFLES[2]) == [(2, 17), (1, 0), (4, 29), (2, 21)]
     assert first(rd.mix([windows, windows], [1, 2])) == [(2, 14), (2, 22), (0, 0), (4, 33)]
@@ -242,3 +245,38 @@ def test_the_numpy_path_never_imports_tensorflow_and_exits_quietly_mid_iteration
     )
     result = run("python", "-c", script, folder, timeout=120)
     assert (result.stdout.strip(), result.stderr) == ("(4, 2, 2) False", "")
+
+
+@pytest.mark.parametrize("shuffle", ["global", "block"])
+@pytest.mark.parametrize("repeats", [1, 200])
+def test_long_instructions_stay_within_the_budget(tmp_path, shuffle, repeats):
+    texts = np.array([f"{step // repeats:05}" * 1000 for step in range(3000)], object)  # 15 MB, with no repeats.
+    folder = toy.build(tmp_path, [{"language_instruction": part} for part in np.split(texts, 3)])
+    windows, budget = rd.windows(folder, length=1, fields=["language_instruction"]), 4 << 20
+    tracemalloc.start()
+    try:
+        for batch in itertools.islice(rd.batches(windows, 32, shuffle=shuffle, memory_budget=budget, workers=1), 8):
+            places = 1000 * batch["episode_index"] + batch["step_index"]
+            assert batch["language_instruction"][:, 0].tolist() == texts[places].tolist()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < budget + 6 * 32 * 5000 + (2 << 20)  # The batches in flight, and what two threads are decoding.
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_an_iterator_refuses_a_forked_child_and_goes_on_in_the_parent(folder, run):
+    script = """
+import os, sys, robo_datasets as rd
+batches = rd.batches(rd.windows(sys.argv[1], length=2, fields=["action"]), 4, epochs=1, workers=2)
+started = iter(batches)
+next(started)
+if not os.fork():
+    try:
+        list(started)
+    except rd.Error as error:
+        print("fork" in str(error), len(list(batches)), flush=True)
+    sys.exit()
+print(os.wait()[1], len(list(started)))
+"""
+    assert run("python", "-c", script, folder, timeout=120).stdout.split() == ["True", "24", "0", "23"]

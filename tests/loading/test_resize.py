@@ -62,3 +62,32 @@ def test_bad_requests_are_refused(folder):
         rd.Resize((4, 4))({"image": np.zeros((2, 8, 8, 3), np.float32)})
     with pytest.raises(rd.Error, match="dict of fields, not ndarray"):
         rd.Resize((4, 4))(np.zeros((8, 8, 3), np.uint8))
+
+
+def as_tensors(tmp_path, **arrays):
+    columns = {name: rd.Column(values, kind="tensor") for name, values in arrays.items()}
+    return toy.build(tmp_path, [{"observation/image": SOURCE[0]["observation/image"], **columns}])
+
+
+def test_frames_held_as_a_tensor_are_resized_like_a_camera(tmp_path):
+    folder = as_tensors(tmp_path, pixels=SOURCE[0]["observation/image"], pose=np.zeros((5, 2, 4, 4), np.uint8))
+    resize = rd.Resize((4, 6))
+    expected = rd.windows(folder, length=2).map(resize)[0]
+    assert (expected["pixels"].shape, expected["pose"].shape) == ((2, 4, 6, 3), (2, 2, 4, 4))
+    alone = rd.windows(folder, length=2, fields=["pixels"])
+    for sample in (expected, alone.map(resize)[0], alone.map(dict).map(resize)[0]):
+        np.testing.assert_array_equal(sample["pixels"], expected["observation/image"])
+
+
+def test_a_tensor_that_may_be_frames_must_be_named(tmp_path):
+    shapes = {"floats": (8, 12, 3), "planes": (3, 8, 12), "depth": (8, 12), "patches": (16, 32)}
+    folder = as_tensors(tmp_path, **{name: np.ones((5, *shape), np.float32) for name, shape in shapes.items()})
+
+    def resized(*fields, named=None):
+        return rd.windows(folder, length=1, fields=fields).map(rd.Resize((4, 4), fields=named))[0]
+
+    for fields in (["patches"], *([name, "observation"] for name in ("floats", "planes", "depth"))):
+        with pytest.raises(rd.Error, match=f"'{fields[0]}' is float32.*`fields`"):
+            resized(*fields)
+    assert resized("patches", "observation")["patches"].shape == (1, 16, 32)
+    assert resized("floats", named=["floats"])["floats"].shape == (1, 4, 4, 3)

@@ -176,7 +176,7 @@ def test_bad_requests(built):
     ]:
         with pytest.raises(rd.Error, match=message):
             rd.statistics(folder, **options)
-    with pytest.raises(rd.Error, match="a dataset's name, or rd.windows"):
+    with pytest.raises(rd.Error, match="a dataset's name, rd.windows or rd.mix"):
         rd.statistics(rd.episodes(folder))
     with pytest.raises(rd.Error, match="their own split"):
         rd.statistics(rd.windows(folder, length=2), episodes=np.arange(2))

@@ -130,13 +130,12 @@ def test_random_map_is_fixed_by_its_seed_and_the_window(folder):
     assert len({*draws(), *draws(seed=1)}) == 20
 
 
-def test_without_images_keeps_the_windows_and_the_other_transforms(folder):
+def test_statistics_keep_the_windows_and_the_other_transforms_without_the_cameras(folder):
     windows = rd.windows(folder, offsets={"observation/image": [-3], "action": [0, 1]}).map(rd.Resize((4, 4)))
     windows = windows.map(lambda sample: sample | {"action": -sample["action"]})
     windows = windows.map(rd.Resize((2, 2), fields=["observation/image"]))
-    numbers = windows._without_images()
-    assert places(numbers) == places(windows)
-    assert_same(numbers[5], {name: value for name, value in windows[5].items() if "image" not in name})
+    actions = np.concatenate([sample["action"] for sample in windows])
+    np.testing.assert_allclose(rd.statistics(windows)["action"].mean, actions.mean(axis=0, dtype=float))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 
 import numpy as np
@@ -53,69 +53,55 @@ class Buffers:
 
 @dataclasses.dataclass(frozen=True)
 class Draw:
-    """Windows that are read together."""
+    """Windows of one table that are read together."""
 
-    epoch: int
+    table: Table
     numbers: np.ndarray
+    epochs: np.ndarray
+    rows: np.ndarray  # Where they go in the batch, rising.
     cache: Cache | None
     filling: tuple[Future[None], ...] = ()
 
-    def read_into(self, table: Table, out: Arrays) -> None:
+    def read(self, buffers: Buffers) -> Arrays:
         for future in self.filling:
             with contextlib.suppress(CancelledError):
                 future.exception()  # Only waits. What failed is read again, and raises, where a window needs it.
-        table.read_into(self.numbers, out, self.cache.read_into if self.cache else None)
+        return self.table.read(self.numbers, self.epochs, buffers.empty, self.cache.read_into if self.cache else None)
+
+    def results(self, buffers: Buffers) -> Iterator[tuple[int, np.ndarray | int, chain.Signature, Arrays]]:
+        """Yields a window's number, rows of the batch and their values: all at once, or one by one after stages."""
+        table, arrays = self.table, self.read(buffers)
+        if not table.members[0].stages:
+            yield self.numbers[0], self.rows, table.signature, arrays
+            return
+        owners = table.starts.searchsorted(self.numbers, "right") - 1
+        columns = (self.numbers, self.rows, self.epochs, owners, self.numbers - table.starts[owners])
+        for place, (number, row, epoch, owner, window) in enumerate(np.stack(columns, axis=1).tolist()):
+            member, sample = table.members[owner], {name: array[place, ...] for name, array in arrays.items()}
+            sample = chain.as_arrays(chain.apply(member.stages, sample, seed=member.seed, epoch=epoch, window=window))
+            yield number, row, chain.signature(sample), sample
 
 
-@dataclasses.dataclass(frozen=True)
-class Part:
-    """What one source gives to a batch."""
-
-    table: Table
-    stages: tuple[chain.Stage, ...]
-    seed: int
-    draws: list[Draw]
-    rows: Sequence[int]  # Where its windows go in the batch.
-
-    def read(self, buffers: Buffers) -> Arrays:
-        arrays, start = self.table.empty(len(self.rows), buffers.empty), 0
-        for draw in self.draws:
-            stop = start + len(draw.numbers)
-            draw.read_into(self.table, {name: array[start:stop] for name, array in arrays.items()})
-            start = stop
-        return arrays
-
-
-def assemble(parts: Sequence[Part], buffers: Buffers, stopped: threading.Event) -> Arrays:
+def assemble(draws: Sequence[Draw], buffers: Buffers, stopped: threading.Event) -> Arrays:
     """Reads, transforms and stacks. Transforms see a copy of their own, never a cache or an earlier batch."""
-    if len(parts) == 1 and not parts[0].stages:
-        return parts[0].read(buffers)
-    size = sum(len(part.rows) for part in parts)
+    if len(draws) == 1 and not draws[0].table.members[0].stages:
+        return draws[0].read(buffers)
+    size = sum(len(draw.rows) for draw in draws)
     batch: Arrays = {}
     expected = None
-    for part in parts:
-        arrays = part.read(buffers)
-        places = [(draw.epoch, window) for draw in part.draws for window in draw.numbers.tolist()]
-        for number, (row, (epoch, window)) in enumerate(zip(part.rows, places, strict=True)):
+    for draw in draws:
+        for number, rows, found, values in draw.results(buffers):
             if stopped.is_set():
                 raise CancelledError
-            sample = {name: array[number, ...] for name, array in arrays.items()}
-            sample = chain.as_arrays(chain.apply(part.stages, sample, seed=part.seed, epoch=epoch, window=window))
-            found = chain.signature(sample)
             if expected is None:
                 expected = found
                 batch = {name: buffers.empty((size, *shape), dtype) for name, (shape, dtype) in found.items()}
             elif found != expected:
-                raise _unstackable(part.table, window, expected, found)
-            for name, value in sample.items():
-                batch[name][row, ...] = value
+                name, (others, this) = next(iter(chain.differences(expected, found).items()))
+                raise SetupError(
+                    f"{draw.table.describe(number)}: after the transforms {name!r} is {this}, and in another sample of "
+                    f"the batch it is {others}. Make every sample alike."
+                )
+            for name, value in values.items():
+                batch[name][rows, ...] = value
     return batch
-
-
-def _unstackable(table: Table, window: int, expected: chain.Signature, found: chain.Signature) -> SetupError:
-    [episode], [anchor] = table.locate(np.array([window]))
-    name, (others, this) = next(iter(chain.differences(expected, found).items()))
-    return SetupError(
-        f"{table.dataset.name}, episode {table.dataset.episode_indices[episode]}, step {anchor}: after the transforms "
-        f"{name!r} is {this}, and in another sample of the batch it is {others}. Make every sample alike."
-    )

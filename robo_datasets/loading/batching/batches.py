@@ -6,22 +6,21 @@ import itertools
 import threading
 import warnings
 from collections.abc import Generator, Iterator
-from concurrent.futures import Executor
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from robo_datasets import files
 from robo_datasets.errors import SetupError, counted
 from robo_datasets.loading import order
 from robo_datasets.loading.batching import threads
-from robo_datasets.loading.batching.assembly import Buffers, Draw, Part, assemble
-from robo_datasets.loading.batching.mix import Mix, Schedule
-from robo_datasets.loading.batching.pools import BlockStream, PoolPlan
-from robo_datasets.loading.batching.streams import Budget, GlobalStream, Share, Stream
+from robo_datasets.loading.batching.assembly import Buffers, assemble
+from robo_datasets.loading.batching.mix import Mix
+from robo_datasets.loading.batching.sources import Sources
+from robo_datasets.loading.batching.streams import Lookahead, Run, Schedule, Share
 from robo_datasets.loading.layout import whole_number
+from robo_datasets.loading.member import Member
 from robo_datasets.loading.table import Arrays
-from robo_datasets.loading.transforms import chain
 from robo_datasets.loading.windows import Windows
 
 if TYPE_CHECKING:
@@ -46,30 +45,6 @@ class _Options:
     memory_budget: int
 
 
-class _Source:
-    """One set of windows under its part of the budget. Its cache outlives an iterator."""
-
-    def __init__(self, windows: Windows, budget: Budget, seed: int, options: _Options, *, epochs: int | None) -> None:
-        self.windows, self.budget, self.seed, self._epochs = windows, budget, seed, epochs
-        self.share = Share(len(windows), options.rank, options.world_size)
-        self.is_remote = not files.is_local(budget.table.dataset.shard_folder)
-        self._shuffled = options.shuffle is not None
-        self._fits = budget.needed_bytes <= budget.cache_bytes
-        self._plan = PoolPlan(budget, seed) if options.shuffle == "block" and not self._fits else None
-
-    def open(self, fillers: Executor | None) -> Stream:
-        if self._plan:
-            return BlockStream(self._plan, self.share, self._epochs, fillers)
-        revisits = self._shuffled or self._epochs != 1
-        cache = self.budget.cache if revisits else None
-        if cache and (self._fits or self.is_remote):
-            self.budget.fill(cache, fillers)  # A few large reads, in place of one for each window.
-        return GlobalStream(self.share, self.seed if self._shuffled else None, cache)
-
-    def part(self, draws: list[Draw], rows: range | list[int]) -> Part:
-        return Part(self.budget.table, self.windows._stages, self.seed, draws, rows)
-
-
 class Batches:
     """An iterable of batches. Each iteration starts again from `start_step`, and gives the same ones.
 
@@ -79,7 +54,11 @@ class Batches:
     def __init__(self, data: Windows | Mix, options: _Options) -> None:
         self._data, self._options = data, options
         self._steps, self._taken = _epoch_size(len(data), options)
-        self._sources = _sources(data, options)
+        self._members, self._weights = _drawn(data, options)
+        revisits = options.shuffle is not None or options.epochs != 1 or isinstance(data, Mix)
+        self._sources = Sources(
+            self._members, self._weights, options.memory_budget, in_blocks=options.shuffle == "block", cached=revisits
+        )
         self._stop_step = None if options.epochs is None else options.epochs * self._steps
         if self._stop_step is not None and options.start_step > self._stop_step:
             raise SetupError(
@@ -104,12 +83,22 @@ class Batches:
         return Batches, (self._data, self._options)  # Without the caches.
 
     def __iter__(self) -> Generator[Arrays, None, None]:
-        count = self._options.workers
-        remote = any(source.is_remote for source in self._sources.values())
+        options, members, is_mix = self._options, self._members, isinstance(self._data, Mix)
+        shares = [Share(member.count, options.rank, options.world_size) for member in members]
+        run = Run(
+            Schedule(self._weights, order.key("mix", options.seed, options.rank)),
+            np.array([member.count for member in members], np.int64),
+            np.array([len(share) for share in shares] if is_mix else [self._taken], np.int64),
+            None if options.shuffle is None else [member.seed for member in members],
+            options.rank,
+            options.world_size,
+        )
+        ahead, count = Lookahead(run.at) if is_mix else Lookahead(run.at, most=self._taken), options.workers
         buffers, stopped = Buffers(spare=2 * count + 6), threading.Event()
-        with threads.pool(count) as workers, threads.pool(count and max(count, remote * _BUCKET_FILLERS)) as fillers:
-            streams = {number: source.open(fillers) for number, source in self._sources.items()}
-            jobs = (functools.partial(assemble, parts, buffers, stopped) for parts in self._parts(streams))
+        filler_count = count and max(count, self._sources.is_remote * _BUCKET_FILLERS)
+        with threads.pool(count) as workers, threads.pool(filler_count) as fillers:
+            draws = self._sources.open(shares, None if is_mix else options.epochs, fillers)
+            jobs = (functools.partial(assemble, draws(ahead.take(*span)), buffers, stopped) for span in self._spans())
             try:
                 yield from threads.in_order(jobs, workers, ahead=count + 3)
             finally:
@@ -123,44 +112,23 @@ class Batches:
         """
         from robo_datasets.loading.batching import tf_bridge
 
-        options, some = self._options, next(iter(self._sources.values()))
+        options = self._options
         return tf_bridge.as_dataset(
             self,
-            chain.signature(chain.as_arrays(some.windows[0])),
+            Windows(self._members[0])._signature(),
             batch_size=options.batch_size if self._taken == self._steps * options.batch_size else None,
             count=None if self._stop_step is None else len(self),
             sharded=options.world_size > 1,
         )
 
-    def _spans(self) -> Iterator[tuple[int, int, int]]:
-        """Yields each batch's epoch, and its start and stop in this rank's share."""
+    def _spans(self) -> Iterator[tuple[int, int]]:
+        """Yields each batch's start and stop in this rank's run."""
         first, size = self._options.start_step, self._options.batch_size
         for step in itertools.count(first) if self._stop_step is None else range(first, self._stop_step):
             epoch, number = divmod(step, self._steps)
             # Every batch leaves a window for each later one, so that a rank with one window less has no empty batch.
             start, stop = (min(each * size, self._taken - self._steps + each) for each in (number, number + 1))
-            yield epoch, start, stop
-
-    def _parts(self, streams: dict[int, Stream]) -> Iterator[list[Part]]:
-        if isinstance(self._data, Windows):
-            for epoch, start, stop in self._spans():
-                yield [self._sources[0].part(streams[0].take(epoch, start, stop), range(stop - start))]
-            return
-        schedule = Schedule(self._data._weights, order.key("mix", self._options.seed, self._options.rank))
-        for epoch, start, stop in self._spans():
-            labels, given = schedule.take(epoch * self._taken + start, epoch * self._taken + stop)
-            yield [
-                self._mixed_part(number, streams[number], given[number], np.flatnonzero(labels == number).tolist())
-                for number in np.unique(labels).tolist()
-            ]
-
-    def _mixed_part(self, number: int, stream: Stream, position: int, rows: list[int]) -> Part:
-        """Continues a source of a mix, which runs through epochs of its own."""
-        source, stop = self._sources[number], position + len(rows)
-        size, draws = len(source.share), []
-        for epoch in range(position // size, -(-stop // size)):
-            draws += stream.take(epoch, max(position - epoch * size, 0), min(stop - epoch * size, size))
-        return source.part(draws, rows)
+            yield epoch * self._taken + start, epoch * self._taken + stop
 
 
 def _epoch_size(total: int, options: _Options) -> tuple[int, int]:
@@ -182,30 +150,21 @@ def _epoch_size(total: int, options: _Options) -> tuple[int, int]:
     return -(-total // (size * ranks)), len(Share(total, options.rank, ranks))
 
 
-def _sources(data: Windows | Mix, options: _Options) -> dict[int, _Source]:
-    """Divides the budget among the sources that are drawn from: by need if all of them fit, else equally."""
-    budget = options.memory_budget
+def _drawn(data: Windows | Mix, options: _Options) -> tuple[list[Member], list[Fraction]]:
+    """Returns the members that are drawn from, each with its seed, and their weights."""
     if isinstance(data, Windows):
-        return {0: _Source(data, Budget(data._table, budget), options.seed, options, epochs=options.epochs)}
-    drawn = {number: source for number, source in enumerate(data._sources) if data._weights[number]}
-    for number, source in drawn.items():
+        return [dataclasses.replace(data._member, seed=options.seed)], [Fraction(1)]
+    members = []
+    for number, source in enumerate(data._sources):
+        if not data._weights[number]:
+            continue
         if len(source) < options.world_size:
             raise SetupError(
-                f"Source {number} of the mix ({source._table.dataset.name}) has {counted(len(source), 'window')}, "
+                f"Source {number} of the mix ({source._member.dataset.name}) has {counted(len(source), 'window')}, "
                 f"too few for world_size={options.world_size}. Leave it out."
             )
-    needs = {number: Budget(source._table, budget).needed_bytes for number, source in drawn.items()}
-    parts = needs if sum(needs.values()) <= Budget.cached_part(budget) else dict.fromkeys(drawn, 1)
-    return {
-        number: _Source(
-            source,
-            Budget(source._table, budget * parts[number] // sum(parts.values())),
-            order.key("source", options.seed, number),
-            options,
-            epochs=None,
-        )
-        for number, source in drawn.items()
-    }
+        members.append(dataclasses.replace(source._member, seed=order.key("source", options.seed, number)))
+    return members, [weight for weight in data._weights if weight]
 
 
 def batches(

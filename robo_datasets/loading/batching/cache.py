@@ -1,24 +1,33 @@
-"""Holds decoded steps, so that windows which overlap share one decoding."""
+"""Holds decoded steps, so that windows which overlap share one decoding, and decides which are worth the memory."""
 
 import dataclasses
+import functools
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, Future
 
 import numpy as np
 
-from robo_datasets.loading import steps
-from robo_datasets.loading.table import Arrays, Table
+from robo_datasets.loading.batching import threads
+from robo_datasets.loading.table import Arrays, Load, Table
 
 ALIGNMENT = 64  # TensorFlow takes memory that is aligned so without a copy.
 _TEXT_BYTES = 128  # Allowed for each text. Most repeat, and take far less.
+_ENTRY_BYTES = 48  # What a dict spends on a key.
 _NEIGHBOURS = 64  # Rows of numbers that are loaded together, since their block is read whole anyway.
 _CHUNK_ROWS = 8192
+_LEAST_CACHED_SHARE = 1 / 8  # Caching less of a camera than this saves too little time for the memory.
 
 
-def row_bytes(table: Table, name: str) -> int:
-    """Returns the memory that one cached step of a field takes, its flag included."""
-    field = table.dataset.fields[name]
-    return 1 + table.step_bytes(name) + (_TEXT_BYTES * field.size if field.is_text else 0)
+def row_bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """Returns the memory that one cached step takes, its flag included. The block shuffle's order depends on it."""
+    return 1 + math.prod(shape) * (dtype.itemsize + _TEXT_BYTES * dtype.hasobject)
+
+
+def cached_part(budget: int) -> int:
+    """Leaves an eighth for what is being read and decoded."""
+    return budget - budget // 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,135 +36,209 @@ class Pieces:
 
     first: np.ndarray
     count: np.ndarray
-    episode: np.ndarray
+    slot: np.ndarray
     start: np.ndarray
     rows: np.ndarray
 
     @classmethod
-    def cut(cls, table: Table, most_windows: int) -> "Pieces":
-        """Cuts each episode's windows into equal runs of at most `most_windows`."""
+    def cut(cls, table: Table, most_windows: int | None = None) -> "Pieces":
+        """Cuts each episode's windows into equal runs of at most `most_windows`, or leaves them whole."""
         counts = np.diff(table.bounds)
-        parts = -(-counts // most_windows)
+        parts = -(-counts // (most_windows or len(table)))
         slots = np.repeat(np.arange(len(counts)), parts)
         part = np.arange(len(slots)) - (np.cumsum(parts) - parts)[slots]
         first = table.bounds[slots] + part * counts[slots] // parts[slots]
         count = np.diff(first, append=len(table))
-        episode, anchor = table.locate(first)
-        low, high = table.layout.reach
-        last = table.dataset.lengths[episode] - 1
-        start, end = np.clip(anchor + low, 0, last), np.clip(anchor + (count - 1) * table.layout.stride + high, 0, last)
-        return cls(first, count, episode, start, end + 1 - start)
+        members, anchor, last = table.member_of[slots], table.locate(first)[1], table.last_step[slots]
+        low, high = np.array([member.layout.reach for member in table.members])[members].T
+        start, end = np.clip([anchor + low, anchor + (count - 1) * table.stride[members] + high], 0, last)
+        return cls(first, count, slots, start, end + 1 - start)
 
     def __getitem__(self, chosen: np.ndarray) -> "Pieces":
         return Pieces(*(values[chosen] for values in vars(self).values()))
 
+    def rows_by_member(self, table: Table) -> np.ndarray:
+        return np.bincount(table.member_of[self.slot], self.rows, len(table.members)).astype(np.int64)
 
-class _Column:
-    """One field's first rows."""
 
-    def __init__(self, values: np.ndarray) -> None:
-        self.values = values
-        self.filled = np.zeros(len(values) + 1, bool)  # The last flag stands for every row that has no room.
-        self.text_room = values.size * _TEXT_BYTES
+@dataclasses.dataclass
+class Room:
+    """What one table may cache."""
 
-    @property
-    def capacity(self) -> int:
-        return len(self.values) if self.text_room >= 0 else 0
+    rows: dict[str, np.ndarray]  # For each column, how many first rows of each member.
+    is_whole: np.ndarray  # For each member, whether that is all of it.
+    spare_bytes: int = 0  # For text that is longer than allowed for.
+
+
+def allot(tables: Sequence[Table], rows: Sequence[np.ndarray], shares: Sequence[np.ndarray], size: int) -> list[Room]:
+    """Divides `size` bytes among members that have so many rows, and give such shares of the samples.
+
+    What is drawn most often for each of its bytes comes first: within a member, the smallest column.
+    """
+    rooms, claims = [Room({}, np.ones(len(table.members), bool)) for table in tables], []
+    for table, room, counts, weights in zip(tables, rooms, rows, shares, strict=True):
+        for name in dict.fromkeys(table.twins.values()):
+            each = row_bytes(table.columns[name].shape, table.columns[name].dtype)
+            for number, (member, count) in enumerate(zip(table.members, counts.tolist(), strict=True)):
+                if member.columns[name].field:
+                    claims.append((each * count / weights[number], room, name, number, count, each))
+    for _, room, name, number, count, each in sorted(claims, key=lambda claim: claim[0]):
+        capacity = min(count, size // each)
+        room.is_whole[number] &= capacity == count
+        if capacity >= count * _LEAST_CACHED_SHARE:
+            if name not in room.rows:
+                room.rows[name] = np.zeros(len(room.is_whole), np.int64)
+            room.rows[name][number] = capacity
+            size -= capacity * each
+    for room in rooms:
+        room.spare_bytes = size // len(rooms)
+    return rooms
+
+
+class _Store:
+    """One column's rows: those of each member in turn, and then a step of zeros for the members that lack it."""
+
+    def __init__(self, table: Table, name: str, capacity: np.ndarray, starts: np.ndarray, memory: np.ndarray) -> None:
+        column, total = table.columns[name], int(capacity.sum())
+        is_zero = [not (each.columns[name].field or each.columns[name].changes) for each in table.members]
+        shape = (total + any(is_zero), *column.shape)
+        self.size = math.prod(shape) * column.dtype.itemsize
+        if column.dtype.hasobject:
+            self.values = np.empty(shape, object)
+        else:
+            self.values = memory[: self.size].view(column.dtype).reshape(shape)
+        self.nowhere = len(self.values)  # Stands for every step that has no room.
+        self.filled = np.zeros(self.nowhere + 1, bool)
+        if any(is_zero):
+            self.values[total], self.filled[total] = "" if column.dtype.hasobject else 0, True
+        self.stops = starts + capacity
+        self._shifts = np.cumsum(capacity) - self.stops
+        self._otherwise = np.where(is_zero, total, self.nowhere)
+
+    def rows(self, places: np.ndarray, members: np.ndarray) -> np.ndarray:
+        return np.where(places < self.stops[members], places + self._shifts[members], self._otherwise[members])
 
     def holds(self, rows: np.ndarray) -> bool:
-        return 0 not in self.filled.take(rows, mode="clip").tobytes()  # `all` would hand over the GIL.
-
-    def mark(self, rows: np.ndarray) -> None:
-        self.filled[rows] = True
-        if self.values.dtype.hasobject:
-            self.text_room -= sum(map(sys.getsizeof, set(self.values[rows].flat)))
+        return 0 not in self.filled[rows].tobytes()  # `all` would hand over the GIL.
 
 
 class Cache:
     """A row for each step of some pieces, decoded when first needed and never evicted.
 
-    It needs no lock: threads that race for a row write the same values, and flag it afterwards. Callers get copies.
+    A step's place is its number when the pieces lie end to end. The cache needs no lock: threads that race for a row
+    write the same values, and flag it afterwards. Callers get copies.
     """
 
-    def __init__(self, table: Table, pieces: Pieces, capacities: dict[str, int], memory: np.ndarray) -> None:
-        """Keeps the first `capacities[name]` rows of each field in `memory`, whose size `memory_bytes` gives."""
+    def __init__(self, table: Table, pieces: Pieces, room: Room, memory: np.ndarray | None = None) -> None:
+        """Keeps its rows in `memory`, whose size `memory_bytes` gives. Memory is only touched as it fills."""
         self._table, self._pieces = table, pieces
-        self._first_row = np.cumsum(pieces.rows) - pieces.rows
-        self._shift = self._first_row - pieces.start  # From a step to its row.
-        self._columns = {}
-        for name, most in capacities.items():
-            capacity = min(most, int(pieces.rows.sum()))
-            shape, dtype = (capacity, *table.step_shape(name)), table.dtype(name)
-            size = capacity * table.step_bytes(name)
-            values = np.empty(shape, dtype) if dtype.hasobject else memory[:size].view(dtype).reshape(shape)
-            self._columns[name] = _Column(values)
-            memory = memory[size + -size % ALIGNMENT :]
+        self._first_place = np.cumsum(pieces.rows) - pieces.rows
+        self._shift = self._first_place - pieces.start  # From a step to its place.
+        rows = pieces.rows_by_member(table)
+        self._starts = np.cumsum(rows) - rows
+        memory = np.empty(self.memory_bytes(table, room), np.uint8) if memory is None else memory
+        self._stores: dict[str, _Store] = {}
+        for name, most in room.rows.items():
+            self._stores[name] = store = _Store(table, name, np.minimum(most, rows), self._starts, memory)
+            memory = memory[store.size + -store.size % ALIGNMENT :]
+        self._texts: dict[str, str] = {}
+        allowed = sum(store.values.size for store in self._stores.values() if store.values.dtype.hasobject)
+        self._text_room = allowed * _TEXT_BYTES + room.spare_bytes
 
     @staticmethod
-    def memory_bytes(table: Table, capacities: dict[str, int]) -> int:
-        return sum(capacity * table.step_bytes(name) + ALIGNMENT for name, capacity in capacities.items())
+    def memory_bytes(table: Table, room: Room) -> int:
+        sizes = {name: math.prod(column.shape) * column.dtype.itemsize for name, column in table.columns.items()}
+        return sum((int(rows.sum()) + 1) * sizes[name] + ALIGNMENT for name, rows in room.rows.items())
 
-    def read_into(self, numbers: np.ndarray, episodes: np.ndarray, taken: Arrays, out: Arrays) -> None:
+    def read_into(self, numbers: np.ndarray, slots: np.ndarray, taken: Arrays, out: Arrays) -> None:
         """Serves the steps that these windows take, reading from the files what is not here yet or has no room."""
-        shifts = self._shift[self._pieces.first.searchsorted(numbers, "right") - 1, None]
-        direct, missing, copies = [], {}, []
+        table, pieces = self._table, self._pieces.first.searchsorted(numbers, "right")[:, None] - 1
+        shifts, members = self._shift[pieces], table.member_of[slots, None]
+        direct, missing, copies = [], [], []
         for name, at in taken.items():
-            column, rows = self._columns.get(name), shifts + at
-            if column and column.holds(rows):
-                column.values.take(rows, axis=0, out=out[name], mode="clip")  # The default mode copies twice.
+            store = self._stores.get(table.twins[name])
+            if store is None:
+                direct.append(Load.of_windows(name, slots, at, out[name]))
                 continue
-            each, rows = self._table.wanted(name, episodes, at, out[name]), rows.ravel()
-            if column is None:
-                direct.append(each)
+            rows = store.rows(shifts + at, members)
+            if table.columns[name].offsets is None:  # A goal may lie outside its window's piece.
+                inside = at - self._pieces.start[pieces]
+                rows[(inside < 0) | (inside >= self._pieces.rows[pieces])] = store.nowhere
+            if store.holds(rows):
+                store.values.take(rows, axis=0, out=out[name], mode="clip")  # The default mode copies twice.
                 continue
-            held = rows < column.capacity
+            load, rows = Load.of_windows(name, slots, at, out[name]), rows.ravel()
+            held = rows != store.nowhere
+            if len(places := (shifts + at).ravel()[held & ~store.filled[rows]]):
+                missing += self._prepare(table.twins[name], self._with_neighbours(name, places))
+            if store.values.dtype.hasobject:
+                held = store.filled[rows]
             if not held.all():
-                direct.append(each.narrowed(~held))
-                each, rows = each.narrowed(held), rows[held]
-            if len(absent := rows[~column.filled[rows]]):
-                missing[name] = self._with_neighbours(absent, min(each.field.block_steps, _NEIGHBOURS))
-            copies.append((column.values, rows, each))
+                direct.append(load.narrowed(~held))
+                load, rows = load.narrowed(held), rows[held]
+            copies.append((store.values, rows, load))
         self._load(missing, direct)
-        for values, rows, each in copies:
-            if len(rows) == len(each.out):
-                values.take(rows, axis=0, out=each.out, mode="clip")
+        for values, rows, load in copies:
+            if len(rows) == len(load.out):
+                values.take(rows, axis=0, out=load.out, mode="clip")
             else:
-                each.out[each.rows] = values[rows]
+                load.out[load.rows] = values[rows]
 
-    def chunks(self, most_bytes: int) -> Iterator[range]:
-        """Divides the rows into ranges that take about `most_bytes` at their stored size."""
-        fields = [self._table.dataset.fields[name] for name in self._columns]
-        start = 0
-        while fields := [field for field in fields if self._columns[field.name].capacity > start]:
-            stored = sum(field.size * self._table.dtype(field.name).itemsize for field in fields)
-            stop = start + min(max(most_bytes // stored, 1), _CHUNK_ROWS)
-            yield range(start, stop)
+    def fill(self, members: Sequence[int], budget: int, fillers: Executor | None) -> tuple[Future[None], ...]:
+        """Starts loading these members in the background, where there are threads for it."""
+        chunks = (chunk for number in members for chunk in self._chunks(number, min(budget // 32, 32 << 20)))
+        jobs = (functools.partial(self._fill, *chunk) for chunk in chunks)
+        return tuple(threads.in_background(job, fillers) for job in jobs) if fillers else ()
+
+    def _chunks(self, number: int, most_bytes: int) -> Iterator[tuple[int, int, int]]:
+        """Divides a member's places into ranges that take about `most_bytes` at their stored size."""
+        columns, start = self._table.members[number].columns, int(self._starts[number])
+        while fields := [columns[name].field for name, store in self._stores.items() if store.stops[number] > start]:
+            stored = sum(field.size * field.array_dtype.itemsize for field in fields if field)
+            end = max(store.stops.item(number) for store in self._stores.values())
+            stop = min(start + min(max(most_bytes // stored, 1), _CHUNK_ROWS), end)
+            yield number, start, stop
             start = stop
 
-    def fill(self, chunk: range) -> None:
-        """Loads ahead of need those rows of the range that a window takes."""
-        layout = self._table.layout
-        rows = np.arange(chunk.start, chunk.stop)
-        phases = (rows - self._shift[self._piece_of(rows)] - layout.first) % layout.stride
-        self._load({name: rows[np.isin(phases, layout.offsets[name] % layout.stride)] for name in self._columns}, [])
-
-    def _piece_of(self, rows: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._first_row, rows, "right") - 1
-
-    def _with_neighbours(self, rows: np.ndarray, group: int) -> np.ndarray:
-        near = (np.unique(rows // group)[:, None] * group + np.arange(group)).ravel()
-        return near if group == 1 else near[np.isin(self._piece_of(near), self._piece_of(rows))]
-
-    def _load(self, missing: dict[str, np.ndarray], direct: list[steps.Wanted]) -> None:
+    def _fill(self, number: int, start: int, stop: int) -> None:
+        """Loads ahead of need those places of the range that a window takes, or that a goal may."""
+        member, places = self._table.members[number], np.arange(start, stop)
+        stride = member.layout.stride
+        phases = (places - self._shift[self._piece_of(places)] - member.layout.first) % stride
         loads = []
-        for name, rows in missing.items():
-            column, field = self._columns[name], self._table.dataset.fields[name]
-            rows = rows[rows < len(column.values)]
-            rows = rows[~column.filled[rows]]
-            piece = self._piece_of(rows)
-            loads.append(
-                steps.Wanted(field, self._pieces.episode[piece], rows - self._shift[piece], column.values, rows)
-            )
-        steps.read_into(self._table.dataset, loads + direct)
-        for load in loads:
-            self._columns[load.field.name].mark(load.rows)
+        for name in self._stores:
+            offsets = member.columns[name].offsets
+            loads += self._prepare(name, places if offsets is None else places[np.isin(phases, offsets % stride)])
+        self._load(loads, [])
+
+    def _piece_of(self, places: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._first_place, places, "right") - 1
+
+    def _with_neighbours(self, name: str, places: np.ndarray) -> np.ndarray:
+        pieces = self._piece_of(places)
+        field = self._table.members[self._table.member_of[self._pieces.slot[pieces[0]]]].columns[name].field
+        group = min(field.block_steps, _NEIGHBOURS) if field else 1
+        near = (np.unique(places // group)[:, None] * group + np.arange(group)).ravel()
+        return near if group == 1 else near[np.isin(self._piece_of(near), pieces)]
+
+    def _prepare(self, name: str, places: np.ndarray) -> list[Load]:
+        """Returns the load of those places that have room and are not here. Text is loaded at once, while it fits."""
+        store, pieces = self._stores[name], self._piece_of(places)
+        slots = self._pieces.slot[pieces]
+        rows = store.rows(places, self._table.member_of[slots])
+        load = Load(name, slots, places - self._shift[pieces], store.values, rows)
+        load = load.narrowed((rows != store.nowhere) & ~store.filled[rows])
+        if not store.values.dtype.hasobject:
+            return [load]
+        for rows, texts in self._table.texts(load) if self._text_room >= 0 else ():
+            self._text_room -= sum(sys.getsizeof(new) + _ENTRY_BYTES for new in {*texts.flat} if new not in self._texts)
+            if self._text_room < 0:
+                break
+            texts.flat[:] = [self._texts.setdefault(text, text) for text in texts.flat]
+            store.values[rows], store.filled[rows] = texts, True
+        return []
+
+    def _load(self, missing: list[Load], direct: list[Load]) -> None:
+        self._table.load(missing + direct)
+        for load in missing:
+            self._stores[load.name].filled[load.rows] = True

@@ -1,112 +1,152 @@
 """Mixtures of several datasets' windows."""
 
+import copy
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
+from typing import TypeVar
 
 import numpy as np
 
 from robo_datasets.errors import SetupError, counted
-from robo_datasets.loading import order
 from robo_datasets.loading.layout import PAD_SUFFIX
+from robo_datasets.loading.member import Column, Member
 from robo_datasets.loading.transforms import chain
-from robo_datasets.loading.transforms.chain import RandomTransform, Sample, Transform
+from robo_datasets.loading.transforms.chain import RandomTransform, Sample, Signature, Transform
+from robo_datasets.loading.transforms.rename import Rename
 from robo_datasets.loading.windows import Windows
 
-_ROUND = 1024  # Samples whose sources are shuffled together. Each round ends with every source at its share.
+DATASET_INDEX = "dataset_index"
+
+AnyMix = TypeVar("AnyMix", bound="Mix")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Label:
-    index: int
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Add:
+    """Adds the same values to every sample of a source: its number, and zeros for the fields that it lacks."""
+
+    values: Mapping[str, np.ndarray]
 
     def __call__(self, sample: Sample) -> Sample:
-        return {**sample, "dataset_index": np.array(self.index, np.int64)}
+        return sample | {name: value.copy() for name, value in self.values.items()}
+
+    def _fold(self, member: Member) -> Member | None:
+        if self.values.keys() & member.signature().keys():
+            return None
+        constants, columns = dict(self.values), dict(member.columns)
+        for name, value in self.values.items():
+            mask = self.values.get(name + PAD_SUFFIX)
+            if mask is not None and value.ndim and mask.shape == value.shape[:1] and mask.dtype == bool:
+                offsets = np.zeros(len(mask), np.int64)
+                columns[name] = Column(field=None, shape=value.shape[1:], dtype=value.dtype, offsets=offsets)
+                del constants[name], constants[name + PAD_SUFFIX]
+        return dataclasses.replace(member, columns=columns, constants=constants)
 
 
 class Mix:
-    """Windows of several sources, for `rd.batches`. An epoch has as many samples as the sources together."""
+    """Windows of several sources, for `rd.batches`. An epoch has as many samples as the sources together.
 
-    def __init__(self, sources: Sequence[Windows], weights: Sequence[Fraction]) -> None:
-        self._sources, self._weights = sources, weights
+    It takes the arguments of `rd.mix`. A subclass keeps its type and attributes through `map` and `random_map`.
+    """
+
+    def __init__(
+        self, sources: Iterable[Windows], weights: Iterable[float] | None = None, *, fill_missing: bool = False
+    ) -> None:
+        sources = [] if isinstance(sources, Windows) else list(sources)
+        if not sources or not all(isinstance(source, Windows) for source in sources):
+            raise SetupError("rd.mix takes a list of results of rd.windows. Put every source in that one list.")
+        shares = [float(weight) for weight in (map(len, sources) if weights is None else weights)]
+        if len(shares) != len(sources) or not all(0 <= share < math.inf for share in shares) or not any(shares):
+            raise SetupError(
+                f"weights={shares} does not suit {counted(len(sources), 'source')}. "
+                "Give one finite weight for each, none negative and not all zero."
+            )
+        signatures = [source._signature() for source in sources]
+        _check_alike(sources, signatures, shared_only=fill_missing)
+        fills = _fills(signatures) if fill_missing else [{} for _ in sources]
+        filled = [own | chain.signature(fill) for own, fill in zip(signatures, fills, strict=True)]
+        _check_alike(sources, filled, shared_only=False)
+        self._sources = [
+            source.map(_Add(fill | {DATASET_INDEX: np.array(number, np.int64)}))
+            for number, (source, fill) in enumerate(zip(sources, fills, strict=True))
+        ]
+        self._weights = [Fraction(share) for share in shares]
+        self._filled = [set(fill) for fill in fills]
 
     def __len__(self) -> int:
         return sum(map(len, self._sources))
 
-    def map(self, transform: Transform) -> "Mix":
+    def __repr__(self) -> str:
+        return f"<mix of {counted(len(self), 'window')} from {counted(len(self._sources), 'source')}>"
+
+    def map(self: AnyMix, transform: Transform) -> AnyMix:
         """As `map` of windows. The sample has its "dataset_index"."""
-        return Mix([source.map(transform) for source in self._sources], self._weights)
+        mapped = copy.copy(self)
+        mapped._sources = [source.map(transform) for source in self._sources]
+        if isinstance(transform, Rename):
+            mapped._filled = [{transform._match(name, ())[1] for name in names} for names in self._filled]
+        return mapped
 
-    def random_map(self, transform: RandomTransform, *, seed: int = 0) -> "Mix":
-        return Mix([source.random_map(transform, seed=seed) for source in self._sources], self._weights)
-
-
-class Schedule:
-    """Says which source each of a rank's samples comes from, at any position."""
-
-    def __init__(self, weights: Sequence[Fraction], seed: int) -> None:
-        self._seed = seed
-        self._parts = [weight and weight / sum(weights[number:]) for number, weight in enumerate(weights)]
-        self._held: tuple[int, list[int], np.ndarray] = (-1, [], np.empty(0, np.int64))
-
-    def take(self, start: int, stop: int) -> tuple[np.ndarray, list[int]]:
-        """Returns the source at each of these positions, and how many samples each source gave before them."""
-        first, skipped = divmod(start, _ROUND)
-        before, labels = self._round(first)
-        labels = np.concatenate([labels, *(self._round(number)[1] for number in range(first + 1, -(-stop // _ROUND)))])
-        given = np.bincount(labels[:skipped], minlength=len(before)).tolist()
-        return labels[skipped : skipped + stop - start], [a + b for a, b in zip(before, given, strict=True)]
-
-    def _counts(self, total: int) -> list[int]:
-        """Divides a total by the weights, so that no count falls as the total grows."""
-        counts = []
-        for part in self._parts:
-            counts.append(math.floor(total * part))
-            total -= counts[-1]
-        return counts
-
-    def _round(self, number: int) -> tuple[list[int], np.ndarray]:
-        if self._held[0] != number:
-            before, after = self._counts(number * _ROUND), self._counts((number + 1) * _ROUND)
-            labels = np.repeat(np.arange(len(before)), [b - a for a, b in zip(before, after, strict=True)])
-            self._held = number, before, labels[order.shuffled(_ROUND, order.key("round", self._seed, number))]
-        return self._held[1:]
+    def random_map(self: AnyMix, transform: RandomTransform, *, seed: int = 0) -> AnyMix:
+        """As `random_map` of windows."""
+        mapped = copy.copy(self)
+        mapped._sources = [source.random_map(transform, seed=seed) for source in self._sources]
+        return mapped
 
 
-def mix(sources: Iterable[Windows], weights: Iterable[float] | None = None) -> Mix:
+def mix(sources: Iterable[Windows], weights: Iterable[float] | None = None, *, fill_missing: bool = False) -> Mix:
     """Mixes windows whose samples agree in fields, shapes and types, and adds "dataset_index" to each sample.
 
-    `weights` are shares of the samples, whatever the sources' sizes, and need not add up to 1. By default they follow
-    the sizes. Each source goes through all of its windows before it repeats one.
+    Args:
+        weights: Shares of the samples, whatever the sources' sizes. They need not add up to 1, and by default follow
+            the sizes. Each source goes through all of its windows before it repeats one.
+        fill_missing: Gives a source zeros, or empty text, for each field that it lacks, with "<field>_is_pad" all
+            true. A field that has no such mask, as a goal has not, gets a scalar one in every source.
     """
-    sources = [] if isinstance(sources, Windows) else list(sources)
-    if not sources or not all(isinstance(source, Windows) for source in sources):
-        raise SetupError("rd.mix takes a list of results of rd.windows. Put every source in that one list.")
-    shares = [float(weight) for weight in (map(len, sources) if weights is None else weights)]
-    if len(shares) != len(sources) or not all(0 <= share < math.inf for share in shares) or not any(shares):
-        raise SetupError(
-            f"weights={shares} does not suit {counted(len(sources), 'source')}. "
-            "Give one finite weight for each, none negative and not all zero."
-        )
-    first, *others = (chain.signature(chain.as_arrays(source[0])) for source in sources)
-    for number, other in enumerate(others, start=1):
-        if differences := chain.differences(first, other):
+    return Mix(sources, weights, fill_missing=fill_missing)
+
+
+def _fills(signatures: Sequence[Signature]) -> list[dict[str, np.ndarray]]:
+    """Returns what to add to the samples of each source, so that all have every field."""
+    union = {name: kind for signature in signatures for name, kind in signature.items()}
+    masks = {name + PAD_SUFFIX for name in union}
+    fills: list[dict[str, np.ndarray]] = [{} for _ in signatures]
+    for name, kind in union.items():
+        if name in masks or name == DATASET_INDEX or all(name in signature for signature in signatures):
+            continue
+        mask, zeros = name + PAD_SUFFIX, chain.zeros(*kind)
+        shape, dtype = union.get(mask, ((), np.dtype(bool)))
+        for signature, fill in zip(signatures, fills, strict=True):
+            if name not in signature:
+                fill |= {name: zeros, mask: np.ones(shape, dtype)}
+            elif mask not in union:
+                fill[mask] = np.array(False)
+    return fills
+
+
+def _check_alike(sources: Sequence[Windows], signatures: Sequence[Signature], *, shared_only: bool) -> None:
+    """Compares each source with the first, and with the first that has each of its fields."""
+    first_with: dict[str, int] = {}
+    for number, second in enumerate(signatures):
+        for other in sorted({0, *(first_with.setdefault(name, number) for name in second)}):
+            first = signatures[other]
+            differences = chain.differences(first, second)
             masks = {name + PAD_SUFFIX for name in differences}
-            found = [
-                f"{name!r} is {ours} in the first and {theirs} in the second: {_remedy(name, first, other)}."
+            if found := [
+                f"{name!r} is {ours} in the first and {theirs} in the second: {_remedy(name, first, second)}."
                 for name, (ours, theirs) in differences.items()
-                if name not in masks
-            ]
-            names = [f"source {each} ({sources[each]._table.dataset.name})" for each in (0, number)]
-            raise SetupError(f"Cannot mix {names[0]} with {names[1]}. {' '.join(found)}")
-    labelled = [source.map(_Label(number)) for number, source in enumerate(sources)]
-    return Mix(labelled, [Fraction(share) for share in shares])
+                if name not in masks and (not shared_only or (name in first and name in second))
+            ]:
+                names = [f"source {each} ({sources[each]._member.dataset.name})" for each in (other, number)]
+                raise SetupError(f"Cannot mix {names[0]} with {names[1]}. {' '.join(found)}")
 
 
-def _remedy(name: str, first: chain.Signature, second: chain.Signature) -> str:
+def _remedy(name: str, first: Signature, second: Signature) -> str:
     if name not in first or name not in second:
-        return "leave it out with fields=, or add or rename it with .map"
+        if name.endswith(PAD_SUFFIX):
+            return "make the transforms keep it, or drop it from both"
+        return "leave it out with fields=, rename it with .map(rd.Rename(...)), or give fill_missing=True"
     (shape, dtype), (other, _) = first[name], second[name]
     if shape == other:
         return "cast it with .map"

@@ -7,6 +7,7 @@ holding a pool in memory only makes it quicker, so any position can be reached w
 import collections
 import dataclasses
 import functools
+from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 
 import numpy as np
@@ -14,27 +15,51 @@ import numpy as np
 from robo_datasets.errors import SetupError
 from robo_datasets.loading import order
 from robo_datasets.loading.batching.assembly import Draw, aligned, lend
-from robo_datasets.loading.batching.cache import Cache, Pieces
-from robo_datasets.loading.batching.streams import Budget, Lookahead, Share
+from robo_datasets.loading.batching.cache import Cache, Pieces, allot, cached_part, row_bytes
+from robo_datasets.loading.batching.streams import Lookahead, Share
+from robo_datasets.loading.member import Member
+from robo_datasets.loading.table import Table
 
 _PIECES_IN_POOL = 16  # Long episodes are cut up, so that a pool mixes at least this many stretches.
 
 
 class PoolPlan:
-    """The pieces, and the size of a pool: half the budget, since one pool loads while another serves."""
+    """One member's pieces, and the size of a pool: half its budget, since one pool loads while another serves."""
 
-    def __init__(self, budget: Budget, seed: int) -> None:
-        self.budget, self.seed = budget, seed
-        layout, step_bytes = budget.table.layout, sum(budget.row_bytes.values())
-        self.pool_rows = budget.cache_bytes // 2 // step_bytes
-        span = min(layout.reach[1] - layout.reach[0] + 1, int(budget.whole_episodes.rows.max()))
+    def __init__(self, table: Table, budget: int) -> None:
+        [member], step_bytes = table.members, _step_bytes(table)
+        self.table, self.budget, self.seed = table, budget, member.seed
+        self.pool_rows = cached_part(budget) // 2 // step_bytes
+        low, high = member.layout.reach
+        span = min(high - low + 1, int(Pieces.cut(table).rows.max()))
         if self.pool_rows < 2 * span:
             raise SetupError(
-                f"shuffle='block' needs {5 * span * step_bytes:,} bytes for windows of {budget.table.dataset.name}, "
-                f"and has {budget.total:,}. Raise memory_budget, or use shuffle='global'."
+                f"shuffle='block' needs {5 * span * step_bytes:,} bytes for windows of {member.dataset.name}, "
+                f"and has {budget:,}. Raise memory_budget, or use shuffle='global'."
             )
         piece_rows = max(self.pool_rows // _PIECES_IN_POOL, min(4 * span, self.pool_rows // 2))
-        self.pieces = Pieces.cut(budget.table, (piece_rows - span) // layout.stride + 1)
+        self.pieces = Pieces.cut(table, (piece_rows - span) // member.layout.stride + 1)
+        [self.room] = allot([table], [np.array([self.pool_rows])], [np.ones(1)], cached_part(budget) // 2)
+
+
+def plan_pools(members: Sequence[Member], budget: int) -> dict[int, PoolPlan]:
+    """Plans the members that do not fit their part of the budget: a part by need if all of them fit, else equal."""
+    tables = [Table([member]) for member in members]
+    needs = [int(Pieces.cut(table).rows.sum()) * _step_bytes(table) for table in tables]
+    parts = needs if sum(needs) <= cached_part(budget) else [1] * len(needs)
+    total = sum(parts)
+    budgets = [budget * part // total for part in parts]
+    return {n: PoolPlan(table, budgets[n]) for n, table in enumerate(tables) if needs[n] > cached_part(budgets[n])}
+
+
+def _step_bytes(table: Table) -> int:
+    """Counts a step as it is decoded, so that no transform but a first `Resize` changes the order."""
+    columns = [table.columns[name] for name in set(table.twins.values())]
+    return sum(
+        row_bytes(column.shape if column.is_resized else column.field.shape, column.field.array_dtype)
+        for column in columns
+        if column.field
+    )
 
 
 class _Deal:
@@ -54,10 +79,10 @@ class _Deal:
         number = int(np.searchsorted(self._starts, position, "right")) - 1
         pieces = self._plan.pieces[np.sort(self._dealt[self._edges[number] : self._edges[number + 1]])]
         start, stop = self._starts[number : number + 2].tolist()
-        seed, ends = order.key("pool", self._plan.seed, self._epoch, number), np.cumsum(pieces.count)
+        salts, ends = order.salts([("pool", self._plan.seed, self._epoch, number)]), np.cumsum(pieces.count)
 
         def windows_at(positions: np.ndarray) -> np.ndarray:
-            places = order.permute(positions, stop - start, seed)
+            places = order.permute(positions, stop - start, salts)
             piece = np.searchsorted(ends, places, "right")
             numbers: np.ndarray = (pieces.first + pieces.count - ends)[piece] + places
             return numbers
@@ -84,24 +109,25 @@ class BlockStream:
     """Gives each rank its own stretch of the pools, and loads the next pool while this one serves."""
 
     def __init__(self, plan: PoolPlan, share: Share, epochs: int | None, fillers: Executor | None) -> None:
-        self._budget, self._share, self._epochs, self._fillers = plan.budget, share, epochs, fillers
+        self._plan, self._share, self._epochs, self._fillers = plan, share, epochs, fillers
         self._deal = functools.lru_cache(maxsize=2)(functools.partial(_Deal, plan))
-        self._capacities = dict.fromkeys(plan.budget.row_bytes, plan.pool_rows)
-        size = Cache.memory_bytes(plan.budget.table, self._capacities)
+        size = Cache.memory_bytes(plan.table, plan.room)
         self._free = collections.deque(aligned(size) for _ in range(2))
         self._pool: _Pool | None = None
         self._next: _Pool | None = None
 
-    def take(self, epoch: int, start: int, stop: int) -> list[Draw]:
-        position, stop = self._share.start + start, self._share.start + stop
-        draws = []
+    def take(self, epoch: int, start: int, rows: np.ndarray) -> list[Draw]:
+        """Draws for these rows of a batch, from `start` in the rank's share. The windows depend on no earlier call."""
+        position = self._share.start + start
+        stop, draws = position + len(rows), []
         while position < stop:
             pool = self._enter(epoch, position)
             end = min(stop, pool.stop)
             numbers = pool.order.take(position - pool.start, end - pool.start)
             # A pool that had no head start serves at once, by small reads, so that the first batch comes quickly.
-            draws.append(Draw(epoch, numbers, pool.cache, pool.filling if pool.loaded_ahead else ()))
-            position = end
+            filling, epochs = pool.filling if pool.loaded_ahead else (), np.full(len(numbers), epoch, np.int64)
+            draws.append(Draw(self._plan.table, numbers, epochs, rows[: len(numbers)], pool.cache, filling))
+            position, rows = end, rows[len(numbers) :]
         if self._next and self._load(self._next):
             self._next.loaded_ahead = True
         return draws
@@ -124,6 +150,6 @@ class BlockStream:
         if pool.cache or not self._free:
             return False
         memory = lend(self._free.pop(), self._free)
-        pool.cache = Cache(self._budget.table, pool.pieces, self._capacities, memory)
-        pool.filling = self._budget.fill(pool.cache, self._fillers)
+        pool.cache = Cache(self._plan.table, pool.pieces, self._plan.room, memory)
+        pool.filling = pool.cache.fill([0], self._plan.budget, self._fillers)
         return True

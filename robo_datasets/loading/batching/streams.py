@@ -1,21 +1,16 @@
-"""One rank's windows of one table, in order, epoch after epoch, each with the cache that should serve it."""
+"""Which window of which member stands at each position of a rank's run. No position needs the earlier ones."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
-from typing import Protocol
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 
 import numpy as np
 
 from robo_datasets.loading import order
-from robo_datasets.loading.batching import threads
-from robo_datasets.loading.batching.assembly import Draw
-from robo_datasets.loading.batching.cache import Cache, Pieces, row_bytes
-from robo_datasets.loading.table import Table
 
-_ORDER_CHUNK = 4096  # Positions permuted in one go.
-_LEAST_CACHED_SHARE = 1 / 8  # Caching less of a camera than this saves too little time for the memory.
+_ORDER_CHUNK = 4096  # Positions worked out in one go.
+_ROUND = 1024  # Samples whose members are shuffled together. Each round ends with every member at its share.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,79 +30,77 @@ class Share:
         return self.rank * (self.total // self.world_size) + min(self.rank, self.total % self.world_size)
 
 
-class Stream(Protocol):
-    def take(self, epoch: int, start: int, stop: int) -> list[Draw]:
-        """Returns these positions of the rank's share. The windows depend on no earlier call."""
-
-
-class Budget:
-    """How one table spends its bytes."""
-
-    def __init__(self, table: Table, total: int) -> None:
-        self.table, self.total = table, total
-        self.cache_bytes = self.cached_part(total)
-        self.chunk_bytes = min(total // 32, 32 << 20)
-        self.row_bytes = {name: row_bytes(table, name) for name in table.layout.offsets}
-
-    @staticmethod
-    def cached_part(total: int) -> int:
-        """Leaves an eighth for what is being read and decoded."""
-        return total - total // 8
-
-    @functools.cached_property
-    def whole_episodes(self) -> Pieces:
-        return Pieces.cut(self.table, len(self.table))
-
-    @property
-    def needed_bytes(self) -> int:
-        return int(self.whole_episodes.rows.sum()) * sum(self.row_bytes.values())
-
-    @functools.cached_property
-    def cache(self) -> Cache:
-        """The cache of as much as fits, smallest field first. Its memory is only touched as it fills."""
-        rows, left, capacities = int(self.whole_episodes.rows.sum()), self.cache_bytes, {}
-        for name, size in sorted(self.row_bytes.items(), key=lambda item: item[1]):
-            if (capacity := min(rows, left // size)) >= rows * _LEAST_CACHED_SHARE:
-                capacities[name] = capacity
-                left -= capacity * size
-        memory = np.empty(Cache.memory_bytes(self.table, capacities), np.uint8)
-        return Cache(self.table, self.whole_episodes, capacities, memory)
-
-    def fill(self, cache: Cache, fillers: Executor | None) -> tuple[Future[None], ...]:
-        """Starts loading a cache in the background, where there are threads for it."""
-        jobs = (functools.partial(cache.fill, chunk) for chunk in cache.chunks(self.chunk_bytes))
-        return tuple(threads.in_background(job, fillers) for job in jobs) if fillers else ()
-
-
 class Lookahead:
     """Slices an order that is computed from positions, working out many at once: a call costs more than a position."""
 
-    def __init__(self, windows_at: Callable[[np.ndarray], np.ndarray], length: int) -> None:
-        self._windows_at, self._length = windows_at, length
-        self._first, self._numbers = 0, np.empty(0, np.int64)
+    def __init__(
+        self, at: Callable[[np.ndarray], np.ndarray], length: int | None = None, *, most: int = _ORDER_CHUNK
+    ) -> None:
+        self._at, self._length, self._chunk = at, length, min(most, _ORDER_CHUNK)
+        self._first, self._held = 0, np.empty(0, np.int64)
 
     def take(self, start: int, stop: int) -> np.ndarray:
-        if not self._first <= start <= stop <= self._first + len(self._numbers):
-            self._first = start
-            self._numbers = self._windows_at(np.arange(start, min(max(stop, start + _ORDER_CHUNK), self._length)))
-        return self._numbers[start - self._first : stop - self._first]
+        if not self._first <= start <= stop <= self._first + len(self._held):
+            end = max(stop, start + self._chunk)
+            self._first, self._held = start, self._at(np.arange(start, min(end, self._length or end), dtype=np.int64))
+        return self._held[start - self._first : stop - self._first]
 
 
-class GlobalStream:
-    """Deals one order of all the windows to the ranks in turn: a permutation, or with no seed the table's own."""
+class Schedule:
+    """Says which member each of a rank's samples comes from."""
 
-    def __init__(self, share: Share, seed: int | None, cache: Cache | None) -> None:
-        self._share, self._seed, self._cache = share, seed, cache
-        self._orders: dict[int, Lookahead] = {}
+    def __init__(self, weights: Sequence[Fraction], seed: int) -> None:
+        self._seed, self._parts, rest = seed, [], sum(weights)
+        for weight in weights:  # Each member's part of what those before it leave.
+            self._parts.append((weight / rest).as_integer_ratio())
+            rest -= weight
 
-    def take(self, epoch: int, start: int, stop: int) -> list[Draw]:
-        if epoch not in self._orders:
-            self._orders = {
-                epoch: Lookahead(functools.partial(_dealt, self._share, self._seed, epoch), len(self._share))
-            }
-        return [Draw(epoch, self._orders[epoch].take(start, stop), self._cache)]
+    def take(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the member at each of these positions, and how many samples it has given before."""
+        if len(self._parts) == 1:
+            return np.zeros(stop - start, np.int64), np.arange(start, stop, dtype=np.int64)
+        first, skipped = divmod(start, _ROUND)
+        rounds = range(first, math.ceil(Fraction(stop, _ROUND)))
+        counts = np.array([self._counts(number * _ROUND) for number in (*rounds, rounds.stop)], np.int64)
+        members = np.concatenate(
+            [
+                np.repeat(np.arange(len(each)), each)[order.shuffled(_ROUND, order.key("round", self._seed, number))]
+                for number, each in zip(rounds, np.diff(counts, axis=0), strict=True)
+            ]
+        )
+        drawn, given = counts[-1] - counts[0], np.empty_like(members)
+        given[members.argsort(kind="stable")] = np.arange(len(members)) + (counts[-1] - drawn.cumsum()).repeat(drawn)
+        return members[skipped : skipped + stop - start], given[skipped : skipped + stop - start]
+
+    def _counts(self, total: int) -> list[int]:
+        """Divides a total by the weights, so that no count falls as the total grows."""
+        counts = []
+        for above, below in self._parts:
+            counts.append(count := total * above // below)
+            total -= count
+        return counts
 
 
-def _dealt(share: Share, seed: int | None, epoch: int, positions: np.ndarray) -> np.ndarray:
-    places = positions * share.world_size + share.rank
-    return places if seed is None else order.permute(places, share.total, order.key("global", seed, epoch))
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """Each member has epochs of its own. In each, one order of all its windows is dealt to the ranks in turn."""
+
+    schedule: Schedule
+    totals: np.ndarray  # Each member's windows.
+    sizes: np.ndarray  # Of those, how many this rank takes in an epoch.
+    seeds: Sequence[int] | None  # Without them, the order is the member's own.
+    rank: int
+    world_size: int
+
+    def at(self, positions: np.ndarray) -> np.ndarray:
+        """Returns a row for each of these consecutive positions: member, epoch, position in that epoch, and window."""
+        members, given = self.schedule.take(int(positions[0]), int(positions[-1]) + 1)
+        epochs, within = np.divmod(given, self.sizes[members])
+        windows = within * self.world_size + self.rank
+        if self.seeds is not None:
+            ranked = members.argsort(kind="stable")  # Which leaves each member's epochs rising.
+            opens = (np.diff(members[ranked], prepend=-1) | np.diff(epochs[ranked], prepend=-1)) != 0
+            pairs = zip(members[ranked[opens]].tolist(), epochs[ranked[opens]].tolist(), strict=True)
+            salts = order.salts([("global", self.seeds[member], epoch) for member, epoch in pairs])
+            windows[ranked] = order.permute(windows[ranked], self.totals[members[ranked]], salts[opens.cumsum() - 1])
+        return np.stack([members, epochs, within, windows], axis=1)

@@ -1,13 +1,14 @@
 """What a transform is, how a chain of them runs on a sample, and what the built-in ones share."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from robo_datasets.errors import SetupError, unknown
 from robo_datasets.loading import order
+from robo_datasets.loading.layout import GOAL_INDEX, GOAL_PREFIX
 
 Sample = dict[str, Any]
 RandomTransform = Callable[[Sample, np.random.Generator], Mapping[str, Any]]
@@ -65,6 +66,11 @@ def signature(arrays: Mapping[str, np.ndarray]) -> Signature:
     return {name: (array.shape, array.dtype) for name, array in arrays.items()}
 
 
+def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Returns zeros or empty text that cannot be written to, and take no memory."""
+    return np.broadcast_to(np.array("" if dtype.hasobject else 0, dtype), shape)
+
+
 def differences(first: Signature, second: Signature) -> dict[str, tuple[str, str]]:
     """Describes both sides of each entry that the signatures disagree on."""
 
@@ -78,6 +84,12 @@ def differences(first: Signature, second: Signature) -> dict[str, tuple[str, str
     return {name: (describe(first, name), describe(second, name)) for name in names}
 
 
+def with_goals(fields: Sequence[str], keys: Collection[str]) -> dict[str, str]:
+    """Maps each key of a sample that holds one of these fields, or its goal, to that field."""
+    goals = {GOAL_PREFIX + name: name for name in fields} if GOAL_INDEX in keys else {}
+    return {key: name for key, name in (goals | {name: name for name in fields}).items() if key in keys}
+
+
 def replace_fields(
     sample: Mapping[str, Any],
     fields: Sequence[str],
@@ -88,11 +100,10 @@ def replace_fields(
 ) -> dict[str, Any]:
     """Returns a new sample with each field changed. With `partial` some may be absent, but not all of them."""
     check_sample(sample, where=where)
-    present = [name for name in fields if name in sample]
-    if len(present) < (1 if partial else len(fields)):
-        absent = next(name for name in fields if name not in sample)
-        raise unknown("field", absent, sample, where=f"the sample given to {where}")
-    return {**sample, **{name: change(name, to_array(sample[name])) for name in present}}
+    present = with_goals(fields, sample)
+    if (absent := [name for name in fields if name not in present.values()]) and not (partial and present):
+        raise unknown("field", absent[0], sample, where=f"the sample given to {where}")
+    return {**sample, **{key: change(name, to_array(sample[key])) for key, name in present.items()}}
 
 
 def check_sample(sample: object, *, where: str) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from robo_datasets.errors import SetupError, unknown
 from robo_datasets.loading.accumulator import FieldStatistics, name_dimensions
+from robo_datasets.loading.member import Member
 from robo_datasets.loading.transforms.chain import replace_fields
 from robo_datasets.selection import choose_fields
 
@@ -75,6 +76,9 @@ class Normalize:
     def inverse(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """Scales back those of the fields that the sample holds. Columns past the statistics pass through."""
         return replace_fields(sample, list(self._scales), self._backward, where="Normalize.inverse", partial=True)
+
+    def _fold(self, member: Member) -> Member | None:
+        return member.changed(list(self._scales), self._forward)
 
     def _forward(self, name: str, values: np.ndarray) -> np.ndarray:
         scale = self._fitted(name, values.shape, widen=False)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from robo_datasets.errors import SetupError, listed
+from robo_datasets.loading.member import Member
 from robo_datasets.loading.transforms.chain import replace_fields
 
 
@@ -45,6 +46,9 @@ class Pack:
     def inverse(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """Takes the dimensions back out of those of the fields that the sample holds."""
         return replace_fields(sample, self.fields, self._unpack, where="Pack.inverse", partial=True)
+
+    def _fold(self, member: Member) -> Member | None:
+        return member.changed(self.fields, self._pack)
 
     def _pack(self, name: str, values: np.ndarray) -> np.ndarray:
         if values.shape[-1:] != (len(self.positions),):

@@ -9,10 +9,12 @@ import numpy as np
 from robo_datasets import limits
 from robo_datasets.errors import SetupError
 from robo_datasets.loading.layout import whole_number
-from robo_datasets.loading.transforms.chain import check_sample, to_array
+from robo_datasets.loading.member import Column, Member
+from robo_datasets.loading.transforms.chain import Stage, check_sample, to_array, with_goals
 from robo_datasets.selection import choose_fields
 from robo_datasets.store.codecs import images
-from robo_datasets.store.fields import Field
+
+_LEAST_SIDE = 5  # A stored tensor with a shorter side is a pose or a list of points, not a picture.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,11 +22,11 @@ class Resize:
     """Resizes frames, [..., H, W, C], to `size`: (height, width). The aspect ratio is not kept.
 
     uint8 frames get an antialiased bilinear filter. Other types are taken for depth, and get the nearest pixel.
-    As the first transform of windows it runs inside the decoder: a JPEG is decoded at reduced scale, which differs
-    from resizing the full frame by a few levels, and caches hold the small frames.
+    As the first transform of windows, `Rename` aside, it runs inside the decoder: a JPEG is decoded at reduced
+    scale, which differs from resizing the full frame by a few levels, and caches hold the small frames.
 
     `fields` names fields or groups. By default it is every camera, and every uint8 or uint16 array of up to four
-    channels that a transform added.
+    channels, stored or added by a transform. A stored tensor that may or may not be frames needs `fields`.
     """
 
     size: tuple[int, int]
@@ -39,35 +41,61 @@ class Resize:
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         return BoundResize(self, {})(sample)
 
+    def _after(self, member: Member) -> Member:
+        """Resizes cameras in the decoder if nothing else has happened to the sample, and the rest in a stage."""
+        bound, columns = BoundResize(self, member.columns), member.columns
+        if member.stages or member.constants or any(column.changes for column in columns.values()):
+            return member.then(Stage(bound))
+        names = bound.chosen(columns, member.signature(), where="these windows")
+        cameras = [name for name in names if columns[name].is_camera]
+        if any(columns[name].is_resized for name in cameras) or (self.fields is not None and cameras != names):
+            return member.then(Stage(bound))
+        resized = {
+            name: dataclasses.replace(columns[name], shape=(*self.size, columns[name].shape[2]), is_resized=True)
+            for name in cameras
+        }
+        member = dataclasses.replace(member, columns={**columns, **resized})
+        tensors = [name for name in names if name not in cameras]
+        return member.then(Stage(BoundResize(Resize(self.size, fields=tensors), {}))) if tensors else member
+
 
 @dataclasses.dataclass(frozen=True)
 class BoundResize:
-    """A `Resize` on windows, whose stored fields say which arrays are cameras."""
+    """A `Resize` on windows, whose columns say which arrays are cameras."""
 
     resize: Resize
-    stored: Mapping[str, Field]
-
-    def named(self, available: Collection[str], *, where: str) -> list[str] | None:
-        fields = self.resize.fields
-        return None if fields is None else choose_fields(fields, available, where=where)
+    stored: Mapping[str, Column]
 
     def __call__(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         check_sample(sample, where="Resize")
         shaped = {name: to_array(value) for name, value in sample.items() if np.ndim(value) >= 3}
-        names = self.named(shaped, where="the sample's frames")
-        if names is None:
-            names = [name for name in shaped if self._is_camera(name, shaped[name])]
+        names = self.chosen(shaped, sample, where="the sample's frames")
         if not names and shaped:
-            name, value = next(iter(shaped.items()))
-            raise SetupError(
-                f"Resize knows no field of the sample for a camera; {name!r} is {value.dtype} {list(value.shape)}. "
-                "Resize before other transforms, or name the frames in `fields`."
-            )
-        return {**sample, **{name: self._resized(name, shaped[name]) for name in names}}
+            raise _unsure(*next(iter(shaped.items())))
+        return {**sample, **{name: self._resized(name, to_array(sample[name])) for name in names}}
 
-    def _is_camera(self, name: str, value: np.ndarray) -> bool:
-        if name in self.stored:
-            return self.stored[name].is_camera
+    def chosen(self, values: Mapping[str, np.ndarray | Column], keys: Collection[str], *, where: str) -> list[str]:
+        """Returns the names to resize, of a sample that has these keys."""
+        if self.resize.fields is not None:
+            return list(with_goals(choose_fields(self.resize.fields, values, where=where), keys))
+        names = [name for name, value in values.items() if self._is_frames(name, value)]
+        sizes = {column.shape[:2] for column in self.stored.values() if column.is_camera}
+        for name in (name for name in values if name in self.stored and name not in names):
+            shape, dtype = self.stored[name].shape, self.stored[name].dtype
+            if sum(side >= _LEAST_SIDE for side in shape) < 2 or dtype.hasobject:
+                continue
+            channels = len(shape) > 2 and min(shape[-1], shape[-3]) <= 4
+            if not names or channels or shape in sizes or dtype in (np.uint8, np.uint16):
+                raise _unsure(name, values[name])
+        return names
+
+    def _is_frames(self, name: str, value: np.ndarray | Column) -> bool:
+        if column := self.stored.get(name):
+            if column.is_camera:
+                return True
+            if len(column.shape) < 3 or min(column.shape[-3:-1]) < _LEAST_SIDE:
+                return False
+            value = column
         return value.dtype in (np.uint8, np.uint16) and value.shape[-1] <= 4
 
     def _resized(self, name: str, value: np.ndarray) -> np.ndarray:
@@ -79,3 +107,10 @@ class BoundResize:
         for index in np.ndindex(value.shape[:-3]):
             out[index] = images.resize(value[index], self.resize.size)
         return out
+
+
+def _unsure(name: str, value: np.ndarray | Column) -> SetupError:
+    return SetupError(
+        f"Resize cannot tell which fields are frames, [..., H, W, C]: {name!r} is {value.dtype} {list(value.shape)}. "
+        "Name those to resize in `fields`."
+    )

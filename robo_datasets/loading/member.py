@@ -1,0 +1,91 @@
+"""One dataset's windows as a plain value: what each entry of a sample is read from, and what is then done to it.
+
+A built-in transform that treats each step alike is folded into the columns. It then runs on whole arrays as they are
+decoded, caches hold its result, and the members of a mix that end up alike are read as one table.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from robo_datasets.loading.layout import GOAL_INDEX, INDEX_KEYS, PAD_SUFFIX, Goal, Layout, Pad
+from robo_datasets.loading.transforms import chain
+from robo_datasets.store.dataset import Dataset
+from robo_datasets.store.fields import Field
+
+Change = Callable[[str, np.ndarray], np.ndarray]  # Given a field's name and its values.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Column:
+    """One entry of a sample. Columns are equal if a step has the same value in both."""
+
+    field: Field | None  # None for one that the dataset lacks, which is zeros and all padding.
+    shape: tuple[int, ...]  # Of one step, as it is delivered.
+    dtype: np.dtype
+    changes: tuple[tuple[Change, str], ...] = ()
+    is_resized: bool = False
+    offsets: np.ndarray | None = dataclasses.field(default=None, compare=False)  # None takes the goal's step.
+    pad: Pad | None = dataclasses.field(default=None, compare=False)
+    blank: np.ndarray | None = dataclasses.field(default=None, compare=False)  # What `changes` make of zeros.
+
+    @classmethod
+    def of(cls, field: Field, offsets: np.ndarray | None = None, pad: Pad | None = None) -> "Column":
+        return cls(field=field, shape=field.shape, dtype=field.array_dtype, offsets=offsets, pad=pad)
+
+    @property
+    def is_camera(self) -> bool:
+        return self.field.is_camera if self.field else len(self.shape) == 3 and self.dtype in (np.uint8, np.uint16)
+
+    @property
+    def zero(self) -> np.ndarray:
+        """The step that padding with zeros gives."""
+        return chain.zeros(self.shape, self.dtype) if self.blank is None else self.blank
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Member:
+    dataset: Dataset
+    layout: Layout
+    episodes: np.ndarray  # Positions in the dataset, of those that have a window.
+    count: int  # Of windows.
+    columns: Mapping[str, Column]
+    goal: Goal | None = None
+    constants: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # The same in every sample.
+    stages: tuple[chain.Stage, ...] = ()  # What could not be folded, and runs sample by sample.
+    seed: int = 0  # Of the goals and the random stages. `rd.batches` sets it.
+
+    def signature(self) -> chain.Signature:
+        """Describes a sample before the stages."""
+        found: chain.Signature = {}
+        for name, column in self.columns.items():
+            if column.offsets is None:
+                found[name] = column.shape, column.dtype
+            else:
+                found[name] = (len(column.offsets), *column.shape), column.dtype
+                found[name + PAD_SUFFIX] = (len(column.offsets),), np.dtype(bool)
+        indices = [*INDEX_KEYS, GOAL_INDEX] if self.goal else INDEX_KEYS
+        return found | dict.fromkeys(indices, ((), np.dtype(np.int64))) | chain.signature(self.constants)
+
+    def then(self, stage: chain.Stage) -> "Member":
+        return dataclasses.replace(self, stages=(*self.stages, stage))
+
+    def changed(self, fields: Sequence[str], change: Change) -> "Member | None":
+        """Folds in a change of these fields, unless it needs more than one step of a column of numbers."""
+        targets, columns = chain.with_goals(fields, self.signature()), dict(self.columns)
+        if set(fields) - set(targets.values()):
+            return None
+        for name, field in targets.items():
+            column = columns.get(name)
+            if column is None or column.is_camera or column.dtype.hasobject:
+                return None
+            try:
+                blank = np.asarray(change(field, column.zero))
+            except ValueError:  # It may suit a whole window. If not, the first sample raises the same.
+                return None
+            changes = (*column.changes, (change, field))
+            columns[name] = dataclasses.replace(
+                column, shape=blank.shape, dtype=blank.dtype, changes=changes, blank=blank
+            )
+        return dataclasses.replace(self, columns=columns)

@@ -1,0 +1,96 @@
+import collections
+
+import loader_data
+import numpy as np
+import pytest
+import toy
+from loader_data import assert_same, assert_same_batches, samples
+
+import robo_datasets as rd
+from robo_datasets.loading.layout import Goal
+from robo_datasets.loading.transforms.rename import Rename
+
+SOURCE = loader_data.source([9, 1, 75, 4])
+FIELDS = ["observation/image", "observation/state", "language_instruction"]
+OPTIONS = [{}, {"memory_budget": 0}, {"memory_budget": 12_000}, {"shuffle": "block", "memory_budget": 24_000}]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return toy.build(tmp_path_factory.mktemp("goals"), SOURCE)
+
+
+def windows(folder, goal, **options):
+    return rd.windows(folder, goal=goal, **{"length": 2, "pad": "edge", "fields": FIELDS[:1]} | options)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("goal", [Goal(FIELDS), Goal(FIELDS, max_steps=3), Goal(FIELDS, "last")])
+def test_a_goal_is_a_later_step_of_the_same_episode(folder, goal, options):
+    late = windows(folder, goal, length=None, offsets=[4, 5], stride=2, max_per_episode=9)
+    mixed = rd.mix([windows(folder, goal), late])
+    doubled = {key: 2 * value if key == "memory_budget" else value for key, value in options.items()}
+    batches = [*rd.batches(windows(folder, goal), 8, epochs=1, **options), *rd.batches(mixed, 8, epochs=2, **doubled)]
+    for sample in [*samples(batches), late[0], late[-1]]:
+        episode, anchor, step = SOURCE[sample["episode_index"]], sample["step_index"], sample["goal_step_index"]
+        last = len(episode["action"]) - 1
+        lowest = last if goal.kind == "last" else min(anchor + 1, last)
+        assert lowest <= step <= min(anchor + (goal.max_steps or 99), last)
+        assert_same(
+            {name: sample[f"goal/{name}"] for name in FIELDS}, {name: episode[name][step, ...] for name in FIELDS}
+        )
+
+
+def test_future_goals_are_uniform_and_new_in_each_epoch(folder):
+    first = windows(folder, Goal("action"), fields=["action"], episodes=0, max_per_episode=1)
+    counts = collections.Counter(
+        int(batch["goal_step_index"][0]) for batch in rd.batches(first, 1, epochs=800, workers=0)
+    )
+    assert sorted(counts) == [*range(1, 9)] and 65 < min(counts.values()) <= max(counts.values()) < 135
+
+
+def test_goals_follow_from_the_seeds_and_resume_exactly(folder):
+    def steps(goal_seed, seed):
+        batches = rd.batches(windows(folder, Goal("action", seed=goal_seed)), 89, shuffle=None, seed=seed)
+        return next(iter(batches))["goal_step_index"].tolist()
+
+    assert steps(0, 0) == [sample["goal_step_index"] for sample in windows(folder, Goal("action"))]
+    assert steps(1, 0) != steps(0, 0) != steps(0, 1)
+    mixed = rd.mix(2 * [windows(folder, Goal(FIELDS))])
+    whole = list(rd.batches(mixed, 30, epochs=2))
+    assert_same_batches(rd.batches(mixed, 30, epochs=2, start_step=4, memory_budget=0, workers=0), whole[4:])
+
+
+@pytest.mark.parametrize("hide", [False, True])
+def test_transforms_treat_a_goal_as_its_field(folder, hide):
+    data = windows(folder, Goal(FIELDS, max_steps=1), fields=FIELDS[:2])
+    data = data.map(dict) if hide else data
+    data = data.map(rd.Resize((4, 4), fields=FIELDS[:1])).map(rd.Normalize(rd.statistics(data)))
+    sample = data.map(rd.Pack(fields=FIELDS[1], positions=[3, 2, 1], width=4)).map(Rename({"observation": "o"}))[0]
+    assert (sample["goal/o/image"].shape, sample["goal/o/state"].shape) == ((4, 4, 3), (4,))
+    for name in ("o/image", "o/state"):
+        np.testing.assert_array_equal(sample[f"goal/{name}"], sample[name][1], strict=True)
+
+
+def test_a_goal_that_a_source_lacks_is_marked(folder):
+    members = [windows(folder, Goal(fields), fields=["action"]) for fields in (FIELDS[:2], FIELDS[1])]
+    batch = next(iter(rd.batches(rd.mix(members, fill_missing=True), 16)))
+    lacking = batch["dataset_index"] == 1
+    assert batch["goal/observation/image_is_pad"].tolist() == lacking.tolist()
+    assert batch["goal/observation/image"].any(axis=(1, 2, 3)).tolist() == (~lacking).tolist()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Goal([]), "at least one"),
+        (lambda: Goal("action", "next"), "'future' or 'last'"),
+        (lambda: Goal("action", max_steps=0), "max_steps=0"),
+        (lambda: Goal("action", "last", 5), "no max_steps"),
+        (lambda: Goal("actions"), "Did you mean 'action'"),
+        (lambda: "last", "not a goal"),
+    ],
+)
+def test_a_bad_goal_is_refused(folder, make, message):
+    with pytest.raises(rd.Error, match=message):
+        windows(folder, make())
