@@ -29,7 +29,9 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def episode_features(steps: Mapping[str, Any], metadata: Mapping[str, Any]) -> tfds.features.FeaturesDict:
     """Returns the RLDS feature spec of an episode, from the feature of each field by name."""
-    return tfds.features.FeaturesDict({"steps": tfds.features.Dataset(nest(steps)), "episode_metadata": nest(metadata)})
+    special = (feature.STEPS_CLASS for feature in steps.values() if hasattr(type(feature), "STEPS_CLASS"))
+    sequence = next(special, tfds.features.Dataset)  # A feature that needs earlier steps names one that gives them.
+    return tfds.features.FeaturesDict({"steps": sequence(nest(steps)), "episode_metadata": nest(metadata)})
 
 
 def connectors(fields: Iterable[Field]) -> dict[str, tfds.features.FeatureConnector]:

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import robo_datasets as rd
-from robo_datasets.sources.io import video as video_module
 from robo_datasets.sources.io.video import Video
+from robo_datasets.store.codecs import ffmpeg
 
 FROM, TO = (f"videos/{lr.CAMERA}/{end}_timestamp" for end in ("from", "to"))
 OPEN_GOP = {"x264-params": "open-gop=1:keyint=8:min-keyint=8:bframes=3:b-adapt=0:scenecut=0"}
@@ -56,17 +56,15 @@ def test_each_codec_builds_though_another_is_declared(tmp_path, version, codec):
 
 
 def test_a_shared_video_with_one_keyframe_is_decoded_once(tmp_path, monkeypatch):
-    decoded, decode_from = [], video_module._decode_from
+    decoded, play = [], ffmpeg.play
 
-    def counting(*arguments):
-        for frame in decode_from(*arguments):
-            decoded.append(frame.pts)
-            yield frame
+    def counting(steps):
+        return play(decoded.extend(step.packets) or step for step in steps)
 
-    monkeypatch.setattr(video_module, "_decode_from", counting)
+    monkeypatch.setattr(ffmpeg, "play", counting)
     source = lr.write(tmp_path / "source", [11] * 20, version="v3.0")
     lr.check(lr.built(source, eval_fraction=0), [11] * 20)
-    assert 220 <= len(decoded) <= 222  # The build looks at the first frame beforehand.
+    assert 220 <= len(decoded) <= 230  # The build looks at the first frame beforehand.
 
 
 def test_cameras_roll_over_to_new_files_independently(tmp_path):

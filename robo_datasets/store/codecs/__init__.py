@@ -1,6 +1,6 @@
 """How a field's steps become bytes and blocks, and come back. A new encoding is one file here, and a line below."""
 
-from robo_datasets.store.codecs import frames, tensors
+from robo_datasets.store.codecs import frames, tensors, video
 from robo_datasets.store.codecs.codec import Codec
 
 # The keys are `Field.encoding`, and so part of the stored format.
@@ -10,4 +10,5 @@ CODECS: dict[str, type[Codec]] = {
     "zlib": tensors.Zlib,
     "png": frames.Png,
     "jpeg": frames.Jpeg,
+    "video": video.Video,
 }

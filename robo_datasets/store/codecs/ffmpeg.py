@@ -1,0 +1,195 @@
+"""Decodes a stream of `packets.Step`, and makes one from frames, with FFmpeg through PyAV."""
+
+import collections
+import fractions
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import google_crc32c
+import numpy as np
+
+from robo_datasets import limits
+from robo_datasets.errors import import_extra
+from robo_datasets.store.codecs import images
+from robo_datasets.store.codecs.packets import MIRRORED, TRANSPOSED, UPSIDE_DOWN, Packet, Setup, Step
+from robo_datasets.store.wire import Malformed
+
+CRF = 18
+KEYFRAME_INTERVAL = 4
+
+_FULL_RANGE = 2
+_MATRICES = {1: "ITU709", 4: "FCC", 7: "SMPTE240M"}  # Those that old PyAV can name, by their code in ITU-T H.273.
+
+
+def decode_into(steps: Iterable[Step], shape: tuple[int, ...], out: np.ndarray, rows: Iterable[int]) -> None:
+    """Decodes frames of this shape into `out[rows]`, resizing them to fit."""
+    for frame, row in zip(decode(steps), rows, strict=True):
+        if frame.shape != shape:
+            raise Malformed(f"a frame is {list(frame.shape)}, not {list(shape)}")
+        out[row] = images.resize(frame, out.shape[1:3])
+
+
+def decode(steps: Iterable[Step]) -> Iterator[np.ndarray]:
+    """Yields each step's frame, upright uint8 [H, W, 3].
+
+    Each keyframe gets a new decoder, which remembers nothing, so the pixels never depend on what was read before.
+    """
+    colours, starts = Colours(), 0
+
+    def stretch(step: Step) -> int:
+        nonlocal starts
+        starts += step.starts
+        return starts
+
+    for _, run in itertools.groupby(steps, stretch):
+        for frame, setup in play(run):
+            yield upright(colours.rgb(frame), setup)
+
+
+def play(steps: Iterable[Step]) -> Iterator[tuple[Any, Setup]]:
+    """Decodes steps whose packets follow one another from a keyframe on. Yields each one's `av.VideoFrame`.
+
+    A frame is held back until all that were decoded before it have come out whole, since it may be built on any.
+    """
+    av = import_extra("av", extra="video")
+    rest = iter(steps)
+    first = next(rest)
+    key, setup = (first.packets[0].picture, first.packets[0].setup) if first.starts else (0, None)
+    if setup is None:
+        raise Malformed("a frame has no keyframe before it")
+    owed: list[int] = []  # A heap of the pictures that went in and have not come out.
+    wanted = collections.deque[tuple[int, int]]()  # A picture, and the one that must be out before it is given.
+    frames: dict[int, Any] = {}
+    highest, latest = key, key - 1
+
+    def take(decoded: Iterable[Any]) -> Iterator[tuple[Any, Setup]]:
+        nonlocal latest
+        for frame in decoded:
+            if frame.pts is not None and frame.pts < key:
+                continue  # An open group's first frames are built on the group before, and nothing is built on them.
+            if not owed or frame.pts != heapq.heappop(owed) or frame.is_corrupt:
+                raise Malformed("a packet is damaged")
+            frames[latest := frame.pts] = frame
+        while wanted and wanted[0][1] <= latest and wanted[0][0] in frames:
+            yield frames[wanted.popleft()[0]], setup
+        oldest = wanted[0][0] if wanted else step.picture
+        for picture in [picture for picture in frames if picture < oldest]:
+            del frames[picture]
+
+    try:
+        decoder = _decoder(av, setup)
+        for step in itertools.chain([first], rest):
+            highest = max([highest, *(packet.picture for packet in step.packets)])
+            wanted.append((step.picture, highest))
+            yield from take(())
+            for packet in step.packets:
+                if not packet.data:  # FFmpeg would take it for the end.
+                    raise Malformed("a packet is empty")
+                if packet.picture >= key:
+                    heapq.heappush(owed, packet.picture)
+                coded = av.Packet(len(packet.data))  # FFmpeg reads past a packet's end, so it must own the memory.
+                coded.update(packet.data)
+                coded.pts, coded.is_keyframe = packet.picture, packet.setup is not None
+                yield from take(decoder.decode(coded))
+        yield from take(decoder.decode(None) if owed else ())
+    except av.FFmpegError as error:
+        raise Malformed(f"a packet is damaged ({error.strerror})") from error
+    if wanted:
+        raise Malformed("a packet is damaged, and gives no frame")
+
+
+def _decoder(av: Any, setup: Setup) -> Any:
+    limits.check_frame("a video", (setup.height, setup.width))
+    decoder = av.CodecContext.create("libdav1d" if setup.codec == "av1" else setup.codec, "r")
+    decoder.extradata, decoder.height, decoder.width = setup.extradata or None, setup.height, setup.width
+    decoder.colorspace, decoder.color_range = setup.colorspace, setup.color_range
+    decoder.thread_count = 1  # Builds and loaders have a thread on each core already.
+    if len(setup.tag) == 4 and setup.tag.isascii():
+        decoder.codec_tag = setup.tag
+    if setup.coded_bits:
+        decoder.pix_fmt, decoder.bits_per_coded_sample = setup.pixel_format, setup.coded_bits
+    # By default a decoder paints over damage with parts of other frames. That of H.264 marks such frames, and would
+    # take a sound start in an open group for damage. Unless strict, it guesses how far frames are out of order.
+    checks = {"strict": "strict"} if setup.codec == "h264" else {"err_detect": "explode"}
+    decoder.options = {"max_pixels": str(limits.FRAME_PIXELS), **checks}
+    return decoder
+
+
+class Colours:
+    """Converts frames to and from RGB, for one thread."""
+
+    def __init__(self) -> None:
+        self._av = import_extra("av", extra="video")
+        self._reformatter = self._av.video.reformatter.VideoReformatter()
+        self._is_old = int(self._av.__version__.partition(".")[0]) < 17
+        self._threads = {} if self._is_old else {"threads": 1}
+
+    def rgb(self, frame: Any) -> np.ndarray:
+        """Converts by the colour matrix and range that the frame declares, which old PyAV must be told."""
+        options: dict[str, Any] = self._threads
+        if self._is_old and not frame.format.is_rgb:
+            is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith(("yuvj", "gray"))
+            options = {
+                "src_colorspace": _MATRICES.get(frame.colorspace),
+                "src_color_range": "JPEG" if is_full else "MPEG",
+                "dst_colorspace": "FCC" if frame.colorspace != 4 else "ITU709",  # Any other: equal ones are ignored.
+                "dst_color_range": "JPEG",
+            }
+        pixels: np.ndarray = self._reformatter.reformat(frame, format="rgb24", **options).to_ndarray()
+        return pixels
+
+    def frame(self, pixels: np.ndarray, pixel_format: str) -> Any:
+        frame = self._av.VideoFrame.from_ndarray(np.array(pixels, order="C"), format="rgb24")
+        return self._reformatter.reformat(frame, format=pixel_format, **self._threads)
+
+
+def upright(pixels: np.ndarray, setup: Setup) -> np.ndarray:
+    if setup.orientation & TRANSPOSED:
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if setup.orientation & UPSIDE_DOWN else 1, :: -1 if setup.orientation & MIRRORED else 1]
+
+
+def checksum(pixels: np.ndarray) -> int:
+    return int(google_crc32c.value(pixels.tobytes()))
+
+
+def encode(
+    frames: Iterable[np.ndarray], *, crf: int = CRF, keyframe_interval: int = KEYFRAME_INTERVAL
+) -> Iterator[Step]:
+    """Encodes uint8 [H, W, 3] frames of one size as H.264 that is quick to decode: a packet a step, and no B-frames.
+
+    A `crf` of 0 is lossless RGB. Otherwise colour has half the resolution, unless a side is odd.
+    """
+    av, colours = import_extra("av", extra="video"), Colours()
+    encoder: Any = None
+    checksums = collections.deque[int | None]()
+    for picture, pixels in enumerate(itertools.chain(frames, [None])):
+        frame = None
+        if pixels is not None:
+            encoder = encoder or _encoder(av, *pixels.shape[:2], crf, keyframe_interval)
+            frame = colours.frame(pixels, encoder.pix_fmt)
+            frame.pts = picture
+            checksums.append(checksum(pixels) if crf else None)
+        for packet in encoder.encode(frame) if encoder else ():
+            colour = encoder.pix_fmt, encoder.colorspace, encoder.color_range
+            setup = Setup("h264", encoder.extradata, encoder.height, encoder.width, *colour)
+            coded = Packet(packet.pts, bytes(packet), setup if packet.is_keyframe else None)
+            yield Step(packet.pts, [coded], source_crc=checksums.popleft())
+
+
+def _encoder(av: Any, height: int, width: int, crf: int, keyframe_interval: int) -> Any:
+    encoder = av.CodecContext.create("libx264" if crf else "libx264rgb", "w")
+    encoder.height, encoder.width, encoder.time_base = height, width, fractions.Fraction(1, 30)
+    encoder.pix_fmt = "rgb24" if not crf else "yuv444p" if height % 2 or width % 2 else "yuv420p"
+    encoder.colorspace, encoder.color_range = (6, 1) if crf else (0, _FULL_RANGE)  # BT.601, as the conversion is.
+    encoder.thread_count = 1  # Threads would change the bytes.
+    encoder.options = {
+        "crf": str(crf),
+        "preset": "veryfast",
+        "tune": "fastdecode",
+        "flags": "+global_header",
+        "x264-params": f"keyint={keyframe_interval}:scenecut=0:bframes=0",
+    }
+    return encoder

@@ -1,0 +1,67 @@
+"""Writes small videos of each awkward kind, and decodes them with plain PyAV."""
+
+import os
+import struct
+
+import av
+import numpy as np
+
+os.environ["SVT_LOG"] = "1"
+
+X265 = "log-level=none:pools=none:frame-threads=1:b-adapt=0:scenecut=0:"
+KINDS = {
+    "av1.mp4": ("libsvtav1", {"g": "2", "preset": "12", "svtav1-params": "lp=1"}),
+    "av1-long.mp4": ("libsvtav1", {"g": "17", "preset": "12", "svtav1-params": "lp=1"}),
+    "h264.mp4": ("libx264", {"x264-params": "keyint=13:bframes=3:b-adapt=0:scenecut=0"}),
+    "h264-open.mp4": ("libx264", {"x264-params": "open-gop=1:keyint=8:min-keyint=8:bframes=3:b-adapt=0:scenecut=0"}),
+    "h264.mkv": ("libx264", {"x264-params": "keyint=13:bframes=3:b-adapt=0:scenecut=0"}),
+    "h264.avi": ("libx264", {"x264-params": "keyint=13:bframes=3:b-adapt=0:scenecut=0"}),
+    "hevc.mp4": ("libx265", {"x265-params": X265 + "keyint=7:bframes=3"}),
+    "hevc-short.mp4": ("libx265", {"x265-params": X265 + "keyint=2"}),
+    "mpeg4.mp4": ("mpeg4", {"g": "9", "bf": "2"}),
+    "mpeg4.avi": ("mpeg4", {"g": "9", "bf": "2"}),
+    "vp9.webm": ("libvpx-vp9", {"g": "9", "cpu-used": "8", "deadline": "realtime"}),
+    "mjpeg.avi": ("mjpeg", {"strict": "unofficial"}),
+}
+
+
+def scene(count, size=(64, 80), seed=0):
+    """A texture that drifts, so that each frame is built on others and differs from them."""
+    texture = np.random.default_rng(seed).integers(0, 256, (size[0] // 4 + 1, size[1] // 4 + 1, 3), np.uint8)
+    texture = texture.repeat(4, 0).repeat(4, 1)
+    return np.stack([np.roll(texture, step, 1)[: size[0], : size[1]] for step in range(count)])
+
+
+def write(file, frames, codec=None, options=None, *, pix_fmt="yuv420p", colour=None):
+    """The kind is the file's name, unless a codec is given."""
+    codec, options = (codec, options) if codec else KINDS[file.name]
+    with av.open(str(file), "w") as container:
+        stream = container.add_stream(codec, rate=30, options=options)
+        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pix_fmt
+        if colour:
+            stream.codec_context.colorspace, stream.codec_context.color_range = colour
+        for pixels in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())
+    return file
+
+
+def turn(file, a, b, c, d):
+    """Sets an MP4's display matrix."""
+    content = bytearray(file.read_bytes())
+    struct.pack_into(">5i", content, content.rindex(b"tkhd") + 44, a << 16, b << 16, 0, c << 16, d << 16)
+    file.write_bytes(content)
+
+
+def damage(file, number):
+    """Zeroes most of one packet."""
+    with av.open(str(file)) as container:
+        packet = list(container.demux())[number]
+    content = bytearray(file.read_bytes())
+    content[packet.pos + 12 : packet.pos + packet.size] = bytes(packet.size - 12)
+    file.write_bytes(content)
+
+
+def decoded(file):
+    with av.open(str(file)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
