@@ -46,7 +46,6 @@ class Video:
             self._list_packets()
         self._demuxed: Iterator[Any] = iter(())
         self._cursor = -1  # The packet that `_demuxed` gives next.
-        self._colours = ffmpeg.Colours()
         self._playing: Iterator[tuple[Any, Setup]] = iter(())
         self._next: int | None = None  # The position that `_playing` gives next.
         self._playing_setup = 0
@@ -60,7 +59,7 @@ class Video:
     def rgb(self, position: int) -> np.ndarray:
         """Returns upright uint8 [H, W, 3], converted by the colour matrix and range that the frame declares."""
         frame, setup = self._frame(position)
-        return ffmpeg.upright(self._colours.rgb(frame), setup)
+        return ffmpeg.upright(ffmpeg.rgb(frame), setup)
 
     def levels(self, position: int) -> np.ndarray:
         """Returns the first channel of a video of over 8 bits as upright uint16 [H, W, 1], with no scaling."""

@@ -2,8 +2,10 @@
 
 import collections
 import fractions
+import functools
 import heapq
 import itertools
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -21,6 +23,7 @@ KEYFRAME_INTERVAL = 4
 
 _FULL_RANGE = 2
 _MATRICES = {1: "ITU709", 4: "FCC", 7: "SMPTE240M"}  # Those that old PyAV can name, by their code in ITU-T H.273.
+_kept = threading.local()
 
 
 def decode_into(steps: Iterable[Step], shape: tuple[int, ...], out: np.ndarray, rows: Iterable[int]) -> None:
@@ -34,9 +37,9 @@ def decode_into(steps: Iterable[Step], shape: tuple[int, ...], out: np.ndarray, 
 def decode(steps: Iterable[Step]) -> Iterator[np.ndarray]:
     """Yields each step's frame, upright uint8 [H, W, 3].
 
-    Each keyframe gets a new decoder, which remembers nothing, so the pixels never depend on what was read before.
+    Each keyframe gets a decoder that remembers nothing, so the pixels never depend on what was read before.
     """
-    colours, starts = Colours(), 0
+    starts = 0
 
     def stretch(step: Step) -> int:
         nonlocal starts
@@ -45,7 +48,7 @@ def decode(steps: Iterable[Step]) -> Iterator[np.ndarray]:
 
     for _, run in itertools.groupby(steps, stretch):
         for frame, setup in play(run):
-            yield upright(colours.rgb(frame), setup)
+            yield upright(rgb(frame), setup)
 
 
 def play(steps: Iterable[Step]) -> Iterator[tuple[Any, Setup]]:
@@ -79,7 +82,7 @@ def play(steps: Iterable[Step]) -> Iterator[tuple[Any, Setup]]:
             del frames[picture]
 
     try:
-        decoder = _decoder(av, setup)
+        decoder = vars(_kept).pop("decoders", {}).get(setup) or _decoder(av, setup)
         for step in itertools.chain([first], rest):
             highest = max([highest, *(packet.picture for packet in step.packets)])
             wanted.append((step.picture, highest))
@@ -98,6 +101,9 @@ def play(steps: Iterable[Step]) -> Iterator[tuple[Any, Setup]]:
         raise Malformed(f"a packet is damaged ({error.strerror})") from error
     if wanted:
         raise Malformed("a packet is damaged, and gives no frame")
+    if setup.codec == "av1":  # Opening one costs a third of a frame. Others would remember their parameter sets.
+        decoder.flush_buffers()
+        _kept.decoders = {setup: decoder}
 
 
 def _decoder(av: Any, setup: Setup) -> Any:
@@ -117,32 +123,32 @@ def _decoder(av: Any, setup: Setup) -> Any:
     return decoder
 
 
-class Colours:
-    """Converts frames to and from RGB, for one thread."""
+def rgb(frame: Any) -> np.ndarray:
+    """Converts by the colour matrix and range that the frame declares, which PyAV before 17 must be told."""
+    options = {}
+    if _is_old() and not frame.format.is_rgb:
+        is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith(("yuvj", "gray"))
+        options = {
+            "src_colorspace": _MATRICES.get(frame.colorspace),
+            "src_color_range": "JPEG" if is_full else "MPEG",
+            "dst_colorspace": "FCC" if frame.colorspace != 4 else "ITU709",  # Any other: equal ones are ignored.
+            "dst_color_range": "JPEG",
+        }
+    pixels: np.ndarray = _converted(frame, "rgb24", **options).to_ndarray()
+    return pixels
 
-    def __init__(self) -> None:
-        self._av = import_extra("av", extra="video")
-        self._reformatter = self._av.video.reformatter.VideoReformatter()
-        self._is_old = int(self._av.__version__.partition(".")[0]) < 17
-        self._threads = {} if self._is_old else {"threads": 1}
 
-    def rgb(self, frame: Any) -> np.ndarray:
-        """Converts by the colour matrix and range that the frame declares, which old PyAV must be told."""
-        options: dict[str, Any] = self._threads
-        if self._is_old and not frame.format.is_rgb:
-            is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith(("yuvj", "gray"))
-            options = {
-                "src_colorspace": _MATRICES.get(frame.colorspace),
-                "src_color_range": "JPEG" if is_full else "MPEG",
-                "dst_colorspace": "FCC" if frame.colorspace != 4 else "ITU709",  # Any other: equal ones are ignored.
-                "dst_color_range": "JPEG",
-            }
-        pixels: np.ndarray = self._reformatter.reformat(frame, format="rgb24", **options).to_ndarray()
-        return pixels
+def _converted(frame: Any, pixel_format: str, **options: Any) -> Any:
+    """A thread keeps a converter for each direction, since setting one up takes as long as using it."""
+    if pixel_format not in vars(_kept):
+        vars(_kept)[pixel_format] = import_extra("av.video.reformatter", extra="video").VideoReformatter()
+    threads = {} if _is_old() else {"threads": 1}
+    return vars(_kept)[pixel_format].reformat(frame, format=pixel_format, **threads, **options)
 
-    def frame(self, pixels: np.ndarray, pixel_format: str) -> Any:
-        frame = self._av.VideoFrame.from_ndarray(np.array(pixels, order="C"), format="rgb24")
-        return self._reformatter.reformat(frame, format=pixel_format, **self._threads)
+
+@functools.cache
+def _is_old() -> bool:
+    return int(import_extra("av", extra="video").__version__.partition(".")[0]) < 17
 
 
 def upright(pixels: np.ndarray, setup: Setup) -> np.ndarray:
@@ -162,14 +168,14 @@ def encode(
 
     A `crf` of 0 is lossless RGB. Otherwise colour has half the resolution, unless a side is odd.
     """
-    av, colours = import_extra("av", extra="video"), Colours()
+    av = import_extra("av", extra="video")
     encoder: Any = None
     checksums = collections.deque[int | None]()
     for picture, pixels in enumerate(itertools.chain(frames, [None])):
         frame = None
         if pixels is not None:
             encoder = encoder or _encoder(av, *pixels.shape[:2], crf, keyframe_interval)
-            frame = colours.frame(pixels, encoder.pix_fmt)
+            frame = _converted(av.VideoFrame.from_ndarray(np.array(pixels, order="C"), "rgb24"), encoder.pix_fmt)
             frame.pts = picture
             checksums.append(checksum(pixels) if crf else None)
         for packet in encoder.encode(frame) if encoder else ():
