@@ -10,7 +10,7 @@ import numpy as np
 from upath import UPath
 
 from robo_datasets import files
-from robo_datasets.errors import Error
+from robo_datasets.errors import Error, SetupError
 from robo_datasets.store import index, records, tfds_folder, wire
 from robo_datasets.store.fields import METADATA, STEPS
 from robo_datasets.store.manifest import DATASET_INFO, FEATURES, Manifest, Shard
@@ -71,6 +71,8 @@ def audit_shard(manifest: Manifest, shard: Shard, folder: UPath, advance: Callab
             _Scan(manifest, shard, table, metadata, audit).run(stream, size, advance)
     except FileNotFoundError:
         audit.faults.append(f"{shard.file} is missing")
+    except SetupError:
+        raise
     except Error as error:
         audit.faults.append(str(error))
     return audit
@@ -129,6 +131,12 @@ class _Scan:
             episode, first_step = metadata["episode_index"], metadata["first_step"]
         fields = self.manifest.fields
         rebuilt.add_parsed(record, spans, fields, episode=episode, first_step=first_step, metadata=metadata)
+        for field in fields:
+            span = spans.get(STEPS + field.name, wire.Span(None, 0, 0))
+            try:
+                field.codec.check(memoryview(record.data)[span.start : span.stop])
+            except wire.Malformed as error:
+                raise wire.Malformed(f"{field.name!r} does not decode: {error}") from error
         if not first_step:
             steps = hashlib.sha256()
             for span in filter(None, (spans.get(STEPS + field.name) for field in fields)):

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from robo_datasets import limits
 from robo_datasets.errors import Error, SetupError, counted
 from robo_datasets.loading.layout import PAD_SUFFIX, Layout, Offsets, Pads
-from robo_datasets.store.codecs import images
+from robo_datasets.store.codecs import ffmpeg, images, packets
 from robo_datasets.store.fields import METADATA
 from robo_datasets.store.wire import Malformed
 
@@ -30,9 +31,9 @@ def window_dataset(
 ) -> tf.data.Dataset:
     """Cuts each record of `dataset`, in order, into the windows that `rd.windows` gives for the same options.
 
-    `steps` may be a nested dataset or, as with `tfds.decode.SkipDecoding`, a dict of columns. Frames that arrive as PNG
-    or JPEG are decoded if they are asked for. "episode_index" is the metadata's, or else the record's position in
-    `dataset`. This call reads up to the first record that holds a window, and raises if there is none.
+    `steps` may be a nested dataset or, as with `tfds.decode.SkipDecoding`, a dict of columns. Frames that arrive as PNG,
+    JPEG or stored video are decoded if they are asked for. "episode_index" is the metadata's, or else the record's
+    position in `dataset`. This call reads up to the first record that holds a window, and raises if there is none.
     """
     spec = dataset.element_spec if isinstance(dataset, tf.data.Dataset) else None
     if not isinstance(spec, Mapping) or not isinstance(spec.get("steps"), tf.data.DatasetSpec | Mapping):
@@ -62,13 +63,18 @@ def window_dataset(
     first_step = _first_step(dataset, layout)
     frame_specs = {name: found for name in layout.offsets if (found := _frame_spec(name, first_step[name]))}
 
-    def decode(step: Mapping[str, Any]) -> Tensors:
-        flat = _flatten(step)
+    videos = {name: shape for name in layout.offsets if (shape := _video_shape(name, first_step[name]))}
+
+    def decode(step: Mapping[str, Any], *pixels: tf.Tensor) -> Tensors:
+        flat = _flatten(step) | dict(zip(videos, pixels, strict=True))
         frames = {name: _decode(flat[name], frame_spec) for name, frame_spec in frame_specs.items()}
         return {name: flat[name] for name in layout.offsets} | frames
 
     def cut(position: tf.Tensor, episode: Mapping[str, Any]) -> tf.data.Dataset:
-        steps = _steps(episode).map(decode, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
+        steps = _steps(episode)
+        if videos:
+            steps = tf.data.Dataset.zip((steps, *(_video_frames(steps, name, shape) for name, shape in videos.items())))
+        steps = steps.map(decode, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True)
         index, start = _metadata(episode, "episode_index", position), _metadata(episode, "first_step", 0)
         return _windows(steps, layout, index, start)
 
@@ -127,6 +133,23 @@ def _frame_spec(name: str, value: tf.Tensor) -> tf.TensorSpec | None:
             "Load it without SkipDecoding, or leave it out of `fields`."
         )
     return tf.TensorSpec(frame.shape, frame.dtype)
+
+
+def _video_shape(name: str, value: tf.Tensor) -> tuple[int, ...] | None:
+    """Returns the shape of a field's frames, if this value of it is the first step of stored video."""
+    if value.dtype != tf.string or value.shape != () or not value.numpy().startswith(packets.MAGIC):
+        return None
+    try:
+        return next(ffmpeg.decode([packets.parse(value.numpy())])).shape
+    except Malformed as error:
+        raise Error(f"{name!r} at an episode's first step: {error}. Load it without SkipDecoding.") from error
+
+
+def _video_frames(steps: tf.data.Dataset, name: str, shape: tuple[int, ...]) -> tf.data.Dataset:
+    from robo_datasets.store.codecs.video_feature import frame_dataset
+
+    whole = steps.map(lambda step: _flatten(step)[name]).batch(limits.EPISODE_STEPS)
+    return whole.flat_map(lambda column: frame_dataset(column, shape, name))
 
 
 def _decode(data: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:

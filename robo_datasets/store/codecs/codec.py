@@ -76,6 +76,9 @@ class Codec:
         """For blocks of one step: how many earlier ones of its record a run needs. They are then added to it."""
         return 0
 
+    def check(self, data: Buffer) -> None:
+        """Raises `Malformed` for faults in one record's blocks that the build copied without decoding them."""
+
     def locate(self, record: Buffer, span: Span) -> tuple[int, np.ndarray]:
         """Returns how many steps a parsed feature holds, and the bounds of its blocks in the record, [blocks + 1]."""
         if span.start == span.stop:

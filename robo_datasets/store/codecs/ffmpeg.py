@@ -22,16 +22,19 @@ CRF = 18
 KEYFRAME_INTERVAL = 4
 
 _FULL_RANGE = 2
-_MATRICES = {1: "ITU709", 4: "FCC", 7: "SMPTE240M"}  # Those that old PyAV can name, by their code in ITU-T H.273.
 _kept = threading.local()
 
 
 def decode_into(steps: Iterable[Step], shape: tuple[int, ...], out: np.ndarray, rows: Iterable[int]) -> None:
     """Decodes frames of this shape into `out[rows]`, resizing them to fit."""
     for frame, row in zip(decode(steps), rows, strict=True):
-        if frame.shape != shape:
-            raise Malformed(f"a frame is {list(frame.shape)}, not {list(shape)}")
-        out[row] = images.resize(frame, out.shape[1:3])
+        out[row] = images.resize(of_shape(frame, shape), out.shape[1:3])
+
+
+def of_shape(frame: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if frame.shape != shape:
+        raise Malformed(f"a frame is {list(frame.shape)}, not {list(shape)}")
+    return frame
 
 
 def decode(steps: Iterable[Step]) -> Iterator[np.ndarray]:
@@ -129,9 +132,8 @@ def rgb(frame: Any) -> np.ndarray:
     if _is_old() and not frame.format.is_rgb:
         is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith(("yuvj", "gray"))
         options = {
-            "src_colorspace": _MATRICES.get(frame.colorspace),
             "src_color_range": "JPEG" if is_full else "MPEG",
-            "dst_colorspace": "FCC" if frame.colorspace != 4 else "ITU709",  # Any other: equal ones are ignored.
+            "dst_colorspace": "FCC" if frame.colorspace != 4 else "ITU709",  # Any but the frame's own.
             "dst_color_range": "JPEG",
         }
     pixels: np.ndarray = _converted(frame, "rgb24", **options).to_ndarray()
@@ -139,11 +141,11 @@ def rgb(frame: Any) -> np.ndarray:
 
 
 def _converted(frame: Any, pixel_format: str, **options: Any) -> Any:
-    """A thread keeps a converter for each direction, since setting one up takes as long as using it."""
-    if pixel_format not in vars(_kept):
-        vars(_kept)[pixel_format] = import_extra("av.video.reformatter", extra="video").VideoReformatter()
-    threads = {} if _is_old() else {"threads": 1}
-    return vars(_kept)[pixel_format].reformat(frame, format=pixel_format, **threads, **options)
+    """A thread keeps its converters, since setting one up takes as long as using it. An old one sticks to a matrix."""
+    converters, key = vars(_kept).setdefault("converters", {}), (pixel_format, frame.colorspace)
+    if key not in converters:
+        converters[key] = import_extra("av.video.reformatter", extra="video").VideoReformatter()
+    return converters[key].reformat(frame, format=pixel_format, **options, **({} if _is_old() else {"threads": 1}))
 
 
 @functools.cache

@@ -98,6 +98,15 @@ def parse(item: bytes) -> Step:
     return step
 
 
+def parse_record(items: Iterable[bytes]) -> Iterator[Step]:
+    """Parses all of a record's steps, and checks that each says rightly where its keyframe is."""
+    blocks = Blocks()
+    for number, step in enumerate(map(parse, items)):
+        if blocks.link(step) != step.back:
+            raise Malformed(f"a step before step {number} is missing")
+        yield step
+
+
 class Blocks:
     """Turns a stream into blocks, keeping what a new record would have to repeat."""
 
@@ -107,18 +116,23 @@ class Blocks:
         self._number = -1
 
     def add(self, step: Step) -> bytes:
+        return wire.tagged(MAGIC + msgspec.msgpack.encode(msgspec.structs.replace(step, back=self.link(step))))
+
+    def link(self, step: Step) -> int:
+        """Takes the next step, and returns how far back its keyframe lies."""
         self._number, self._step = self._number + 1, step
         if step.starts:
             self._held.clear()
             self._keys.clear()
         self._held += [(self._number, packet) for packet in step.packets]
         self._keys += [(self._number, packet) for packet in step.packets if packet.setup]
+        if not self._keys:
+            raise Malformed("a frame has no keyframe before it")
         while len(self._keys) > 1 and self._keys[1][1].picture <= step.picture:
             self._keys.popleft()
         while self._held[0][1] is not self._keys[0][1]:
             self._held.popleft()
-        stored = msgspec.structs.replace(step, back=self._number - self._keys[0][0])
-        return wire.tagged(MAGIC + msgspec.msgpack.encode(stored))
+        return self._number - self._keys[0][0]
 
     def again(self) -> bytes:
         """Returns the latest step's block as the first of a record."""

@@ -9,7 +9,7 @@ from robo_datasets.store import wire
 from robo_datasets.store.codecs import ffmpeg, packets
 from robo_datasets.store.codecs.codec import Run
 from robo_datasets.store.codecs.frames import CameraCodec
-from robo_datasets.store.wire import Malformed
+from robo_datasets.store.wire import Buffer, Malformed
 
 
 class Video(CameraCodec):
@@ -32,3 +32,7 @@ class Video(CameraCodec):
         stored = (packets.parse(item) for run in runs for item in wire.byte_strings(run.data))
         counts = (int(number >= run.start) for run in runs for number in range(run.stop))
         ffmpeg.decode_into(packets.pick(stored, counts), self.shape, out, rows.tolist())
+
+    def check(self, data: Buffer) -> None:
+        for frame in ffmpeg.decode(packets.parse_record(wire.byte_strings(data))):
+            ffmpeg.of_shape(frame, self.shape)

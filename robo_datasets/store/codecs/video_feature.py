@@ -96,9 +96,9 @@ def frame_dataset(column: Any, shape: tuple[int, ...], name: str) -> Any:
 def _pieces(items: Sequence[bytes], shape: tuple[int, ...], name: str) -> np.ndarray:
     """Cuts a record, at keyframes where it can. Returns each piece's first step to read, its start and its stop."""
     try:
-        keys = [max(number - packets.parse(bytes(item)).back, 0) for number, item in enumerate(items)]
+        keys = [number - step.back for number, step in enumerate(packets.parse_record(map(bytes, items)))]
     except Malformed as error:
-        raise Error(f"{name!r}: {error}. `robo-datasets verify` names the episode.") from error
+        raise Error(f"{name!r}: {error}. Leave out steps of video only after decoding them.") from error
     pieces, start, most = [], 0, _MOST_BYTES // int(np.prod(shape))
     for stop in range(1, len(keys) + 1):
         if stop == len(keys) or stop - start >= (_LEAST_STEPS if keys[stop] != keys[stop - 1] else most):
