@@ -31,8 +31,8 @@ def window_dataset(
 ) -> tf.data.Dataset:
     """Cuts each record of `dataset`, in order, into the windows that `rd.windows` gives for the same options.
 
-    `steps` may be a nested dataset or, as with `tfds.decode.SkipDecoding`, a dict of columns. Frames that arrive as PNG,
-    JPEG or stored video are decoded if they are asked for. "episode_index" is the metadata's, or else the record's
+    `steps` may be a nested dataset or, as with `tfds.decode.SkipDecoding`, a dict of columns. Frames that arrive as
+    PNG, JPEG or video are decoded if they are asked for. "episode_index" is the metadata's, or else the record's
     position in `dataset`. This call reads up to the first record that holds a window, and raises if there is none.
     """
     spec = dataset.element_spec if isinstance(dataset, tf.data.Dataset) else None

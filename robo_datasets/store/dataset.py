@@ -13,7 +13,7 @@ from upath import UPath
 from robo_datasets import files
 from robo_datasets.errors import Error, SetupError, unknown
 from robo_datasets.selection import EpisodeChoice, EpisodeRanges
-from robo_datasets.store import index, locate, manifest, ranges, wire
+from robo_datasets.store import index, locate, manifest, ranges, records, splits, wire
 from robo_datasets.store.codecs.codec import Run
 from robo_datasets.store.codecs.frames import ImageFiles
 from robo_datasets.store.fields import Field
@@ -111,17 +111,27 @@ class Dataset:
         return self.fields[name]
 
     def select(self, split: str = "all", episodes: EpisodeChoice | None = None) -> np.ndarray:
-        """Returns the positions of a split's episodes ("all", or names joined by "+"), narrowed by `episode_index`."""
-        names = self.splits if split == "all" else str(split).split("+")
-        for name in names:
-            if name not in self.splits:
-                raise unknown("split", name, [*self.splits, "all"], where=self.name)
-        positions = np.flatnonzero(np.isin(self._split_of, [self.splits.index(name) for name in names]))
+        """Returns the positions of the episodes in a split as TFDS spells it, narrowed by `episode_index`."""
+        positions = splits.episodes(split, self.manifest, self._first_record, self._stop_record)
         if episodes is None:
             return positions
         where = self.name if split == "all" else f"split {split!r} of {self.name}"
         chosen: np.ndarray = positions[EpisodeRanges.parse(episodes).mask(self.episode_indices[positions], where=where)]
         return chosen
+
+    def shards_of(self, episodes: np.ndarray) -> list[manifest.Shard]:
+        """Returns the shards that hold these episodes."""
+        return [self._shards[number] for number in np.unique(self._shard_of[self._first_record[episodes]]).tolist()]
+
+    def read_records(self, numbers: Sequence[int]) -> list[bytes]:
+        """Returns whole records, numbered through the manifest's shards."""
+        rows = [(self._shards[self._shard_of.item(number)], *self._records.item(number)[:3]) for number in numbers]
+        found = self._read(self.shard_folder, [(shard.file, offset, offset + size) for shard, offset, size, _ in rows])
+        for (shard, offset, _, crc), data in zip(rows, found, strict=True):
+            if records.masked(records.crc(data)) != crc:
+                problem = f"the record at byte {offset:,} no longer matches the index"
+                raise self._damaged(self.shard_folder / shard.file, problem)
+        return found
 
     def metadata(self, episode: int) -> dict[str, Any]:
         """Returns the episode's `episode_metadata` as plain Python."""

@@ -39,7 +39,7 @@ def crc(data: bytes) -> int:
     return int(google_crc32c.value(data))
 
 
-def _masked(value: int) -> int:
+def masked(value: int) -> int:
     return ((value >> 15 | value << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
@@ -47,13 +47,13 @@ def write_record(write: Callable[[bytes], object], pieces: Sequence[bytes]) -> t
     """Frames the pieces as one record, joining only a small one. Returns the data's size and the footer's checksum."""
     size = sum(map(len, pieces))
     length = struct.pack("<Q", size)
-    write(length + struct.pack("<I", _masked(crc(length))))
+    write(length + struct.pack("<I", masked(crc(length))))
     running = 0
     for piece in [b"".join(pieces)] if size <= _JOINED_BYTES else pieces:
         running = google_crc32c.extend(running, piece)
         write(piece)
-    write(struct.pack("<I", _masked(running)))
-    return size, _masked(running)
+    write(struct.pack("<I", masked(running)))
+    return size, masked(running)
 
 
 def read_length(stream: BinaryIO, file_bytes: int) -> int:
@@ -63,7 +63,7 @@ def read_length(stream: BinaryIO, file_bytes: int) -> int:
     if len(header) < HEADER_BYTES:
         raise Malformed(f"the file ends inside the record header at byte {start:,}")
     size, expected = struct.unpack("<QI", header)
-    if _masked(crc(header[:8])) != expected:
+    if masked(crc(header[:8])) != expected:
         raise Malformed(f"the record header at byte {start:,} fails its checksum")
     if size > min(MAX_RECORD_BYTES, file_bytes - start - HEADER_BYTES - FOOTER_BYTES):
         raise Malformed(f"the record at byte {start:,} claims {size:,} bytes, more than the file or a record can hold")
@@ -76,7 +76,7 @@ def read_record(stream: BinaryIO, file_bytes: int) -> Record:
     offset = stream.tell()
     data = stream.read(size)
     expected = int.from_bytes(stream.read(FOOTER_BYTES), "little")
-    if _masked(crc(data)) != expected:
+    if masked(crc(data)) != expected:
         raise Malformed(f"the record at byte {offset - HEADER_BYTES:,} fails its checksum")
     return Record(offset, data, expected)
 
