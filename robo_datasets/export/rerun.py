@@ -106,13 +106,13 @@ class _Recording:
         entity = self._entity(camera, "image")
         is_depth = camera.dtype != "uint8" and math.prod(camera.shape[2:]) == 1
         for start, stop in roles.pieces(self.dataset, self.episode, camera):
-            if camera.is_camera and camera.dtype in ("uint8", "uint16"):
+            if self.dataset.has_files(camera.name) and camera.dtype in ("uint8", "uint16"):
                 blobs = self.dataset.read_encoded(self.episode, camera.name, start, stop)
                 kind = rr.EncodedDepthImage if is_depth else rr.EncodedImage
                 media_types = [f"image/{images.format_of(blob)}" for blob in blobs]  # A spec may say PNG of a JPEG.
                 self._send(entity, np.arange(start, stop), kind.columns(blob=blobs, media_type=media_types))
                 continue
-            # Tensors, and floats packed into a PNG's four channels, are no picture files that Rerun could show.
+            # Tensors, video, and floats packed into a PNG's four channels are no picture files that Rerun could show.
             for step, frame in enumerate(self.dataset.read(self.episode, camera.name, start, stop), start):
                 self.stream.set_time("frame", sequence=step)
                 self.stream.set_time("time", duration=self._times(np.array(step))[()])

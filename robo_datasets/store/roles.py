@@ -8,6 +8,7 @@ import numpy as np
 from robo_datasets.selection import covers
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import Field
+from robo_datasets.store.stored_video import StoredVideo
 
 ASSUMED_RATE_HZ = 10.0  # For playing a dataset that states no rate.
 MAX_DIMENSIONS = 256  # A wider field is an embedding or a point cloud, not a vector of named quantities.
@@ -144,12 +145,16 @@ def pieces(dataset: Dataset, episode: int, camera: Field) -> Iterator[tuple[int,
 
 def frames(dataset: Dataset, episode: int, camera: Field, steps: Sequence[int]) -> Iterator[np.ndarray]:
     """Yields a camera's frames at `steps` as [H, W, C], decoding a few at a time."""
+    if camera.encoding == "video":
+        yield from StoredVideo(dataset, episode, camera.name).read(steps)
+        return
     size = _piece_steps(camera)
     for first in range(0, len(steps), size):
-        for frame in dataset.read_many(
-            [(episode, camera.name, step, step + 1) for step in steps[first : first + size]]
-        ):
-            yield np.atleast_3d(frame[0])
+        piece = steps[first : first + size]
+        is_run = isinstance(piece, range) and piece.step == 1
+        runs = [(piece[0], piece[-1] + 1)] if is_run else [(step, step + 1) for step in piece]
+        for run in dataset.read_many([(episode, camera.name, *run) for run in runs]):
+            yield from map(np.atleast_3d, run)
 
 
 def _piece_steps(field: Field) -> int:

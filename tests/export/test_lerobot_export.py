@@ -113,7 +113,7 @@ def test_each_lossy_frame_is_its_own_at_a_fractional_rate(cli, tmp_path, read_le
     episodes = [{"observation/top": part} for part in (frames[:11], frames[11:])]
     built = toy.build(tmp_path, episodes, rate_hz=rate_hz, image_format="jpeg")
     output = cli("export", "lerobot", built, "-o", tmp_path / "out").output
-    assert "loses a little: observation.images.top" in output and "no instruction" in output
+    assert "top: 2 episodes encoded as H.264, which loses a little" in output and "no instruction" in output
     found = read_lerobot(tmp_path / "out")
     np.testing.assert_allclose(found["observation.images.top"], frames.astype(int), atol=3)
     assert set(found["task"]) == {""} and info(tmp_path / "out")["fps"] == rate_hz

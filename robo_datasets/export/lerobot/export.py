@@ -40,22 +40,26 @@ def export_lerobot(
     """Writes the episodes in source order, numbered from 0, to a new or empty folder. Returns lines to report."""
     chosen = episodes_with_steps(dataset, split, episodes)
     with writing_folder(files.path(output)) as root:
-        export = _Export(dataset, chosen)
-        cameras = [feature for feature in export.features if feature.dtype == "video"]
-        with Folder(root, version, cameras, export.rate) as folder:
+        export = _Export(dataset, chosen, version)
+        with Folder(root, version, export.cameras, export.rate) as folder:
             export.write(folder)
     sizes = f"{counted(len(chosen), 'episode')}, {counted(sum(export.lengths), 'step')}"
-    return [f"Wrote {output} as LeRobot v{version}: {sizes}", *export.notes(version)]
+    return [f"Wrote {output} as LeRobot v{version}: {sizes}", *export.notes()]
 
 
 class _Export:
-    def __init__(self, dataset: Dataset, episodes: list[int]) -> None:
-        self.dataset, self.episodes = dataset, episodes
+    def __init__(self, dataset: Dataset, episodes: list[int], version: str) -> None:
+        self.dataset, self.episodes, self.version = dataset, episodes, version
         self.lengths: list[int] = dataset.lengths[episodes].tolist()
         self.rate_hz = rate_hz = roles.playback_hz(dataset)
         self.rate = Fraction(rate_hz).limit_denominator(max(1001, round(100 / rate_hz)))
         self.instruction = roles.instruction_field(dataset)
         self.features = features(dataset, [field for field in dataset.fields.values() if not self._is_implied(field)])
+        self.cameras = {
+            feature.key: videos.Camera(dataset, feature.field, episodes, whole_files=version == "2.1")
+            for feature in self.features
+            if feature.dtype == "video"
+        }
         self.tasks: dict[str, int] = {}
         self.splits = _ranges([dataset.split_of(episode) for episode in episodes])
         self.unreadable: set[str] = set()  # Fields with text that is not UTF-8.
@@ -77,7 +81,7 @@ class _Export:
         }
         folder.finish(info, list(self.tasks), {key: total.result() for key, total in self.totals.items()})
 
-    def notes(self, version: str) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         yield f"Keys: {', '.join(feature.key for feature in self.features)}."
         for feature in self.features:
             field = feature.field
@@ -85,8 +89,12 @@ class _Export:
                 yield f"`{feature.key}` joins {roles.describe_parts(feature.parts)}."
             if feature.key.startswith("source_") and not field.name.startswith("source_"):
                 yield f"{field.name} is `{feature.key}`, since its own name is taken."
-        if lossy := [each.key for each in self.features if each.dtype == "video" and not videos.is_exact(each.field)]:
-            yield f"Encoded as H.264, which loses a little: {', '.join(lossy)}."
+        for key, camera in self.cameras.items():
+            done = [f"{counted(camera.copied, 'episode')} copied as stored"] if camera.copied else []
+            if rest := len(self.episodes) - camera.copied:
+                loss = "exactly" if camera.is_exact else "which loses a little"
+                done.append(f"{counted(rest, 'episode')} encoded as H.264, {loss}")
+            yield f"{key}: {'; '.join(done)}."
         for key in ("action", "observation.state"):
             if key not in [feature.key for feature in self.features]:
                 yield f"There is no `{key}`, which most of LeRobot's policies need."
@@ -96,7 +104,7 @@ class _Export:
             yield f"Bytes that are not UTF-8 became '?' in {listed(sorted(self.unreadable))}."
         if not self.dataset.manifest.rate_hz:
             yield f"No rate is known: `fps` assumes {self.rate_hz:g} Hz."
-        elif version == "2.1" and self.rate.denominator != 1:
+        elif self.version == "2.1" and self.rate.denominator != 1:
             yield f"LeRobot's converter to v3.0 cuts `fps` from {self.rate_hz:g} to a whole number: use --version 3.0."
         if max(self.lengths) / self.rate > _EXACT_S:
             yield f"LeRobot's float32 times are coarse past {_EXACT_S:,} s. Open it with tolerance_s=0.01."
@@ -125,7 +133,9 @@ class _Export:
         measured = [feature for feature in (*self.features, *_COUNTERS) if feature.key in self.totals]
         own = {feature.key: Statistics(feature, [length]) for feature in measured}
         tasks: dict[str, None] = {}
-        places = folder.add_rows(self._tables(number, first, own, tasks)) | folder.add_videos(dataset, episode)
+        places = folder.add_rows(self._tables(number, first, own, tasks))
+        for key, camera in self.cameras.items():
+            places |= folder.add_video(key, camera.track(episode), length)
         for feature in (feature for feature in measured if feature.is_picture):
             for frame in roles.frames(dataset, episode, feature.field, roles.spread(length, measured_frames(length))):
                 own[feature.key].add(frame)

@@ -11,8 +11,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from robo_datasets.export.lerobot import videos
-from robo_datasets.export.lerobot.features import Feature
-from robo_datasets.store.dataset import Dataset
 
 CHUNK_FILES = 1000
 DATA_FILE_MB, VIDEO_FILE_MB = 100, 200
@@ -48,21 +46,22 @@ class _TableFile:
 class _Series:
     """Numbered files, of which only the last is open. The next episode starts a new one once that has `limit` bytes."""
 
-    def __init__(self, root: Path, template: str, key: str, limit: float, opener: Callable[[Path], Any]) -> None:
-        self._root, self._template, self._key, self._limit, self._opener = root, template, key, limit, opener
-        self._number, self._open = -1, None
+    def __init__(self, root: Path, template: str, key: str, limit: float) -> None:
+        self._root, self._template, self._key, self._limit = root, template, key, limit
+        self._number = -1
+        self._open: Any = None
 
     def path(self, number: int) -> Path:
         chunk, file = divmod(number, CHUNK_FILES)
         place = {"chunk_index": chunk, "file_index": file, "episode_chunk": chunk, "episode_index": number}
         return self._root / self._template.format(video_key=self._key, **place)
 
-    def file(self) -> Any:
-        if self._open is None or self._open.bytes >= self._limit:
+    def file(self, opener: Callable[[Path], Any], fits: Callable[[Any], bool] = lambda _: True) -> Any:
+        if self._open is None or self._open.bytes >= self._limit or not fits(self._open):
             self.close()
             self._number += 1
             self.path(self._number).parent.mkdir(parents=True, exist_ok=True)
-            self._open = self._opener(self.path(self._number))
+            self._open = opener(self.path(self._number))
         return self._open
 
     def place(self, prefix: str) -> dict[str, Any]:
@@ -78,38 +77,35 @@ class _Series:
 class Folder(contextlib.ExitStack):
     """A folder being written. In 3.0 episodes share files; in 2.1 each has its own."""
 
-    def __init__(self, root: Path, version: str, cameras: Sequence[Feature], rate: Fraction) -> None:
+    def __init__(self, root: Path, version: str, cameras: Iterable[str], rate: Fraction) -> None:
         super().__init__()
         self._root, self._version, self._rate, self._shares_files = root, version, rate, version == "3.0"
         (root / "meta").mkdir(parents=True)
         data_path, video_path = _PATHS[version]
-        self._data = self._series(data_path, DATA_FILE_MB, _TableFile)
-        self._listing = self._series(data_path.replace("data", "meta/episodes"), DATA_FILE_MB, _TableFile)
-        self._videos = {
-            each.key: self._series(video_path, VIDEO_FILE_MB, self._video_opener(each), each.key) for each in cameras
-        }
+        self._data = self._series(data_path, DATA_FILE_MB)
+        self._listing = self._series(data_path.replace("data", "meta/episodes"), DATA_FILE_MB)
+        self._videos = {key: self._series(video_path, VIDEO_FILE_MB, key) for key in cameras}
         self._entries: list[dict[str, Any]] = []
         self._episodes = self._steps = 0
 
     def add_rows(self, tables: Iterable[pa.Table]) -> dict[str, Any]:
         """Writes one episode's rows, and returns where they are."""
-        file, first = self._data.file(), self._steps
+        file, first = self._data.file(_TableFile), self._steps
         for table in tables:
             file.add(table)
             self._steps += len(table)
         return self._data.place("data") | {"dataset_from_index": first, "dataset_to_index": self._steps}
 
-    def add_videos(self, dataset: Dataset, episode: int) -> dict[str, Any]:
-        """Writes one episode's cameras, and returns where they are."""
-        places: dict[str, Any] = {}
-        for key, series in self._videos.items():
-            file = series.file()
-            first = file.frames
-            file.add(dataset, episode)
-            places |= series.place(f"videos/{key}")
-            places[f"videos/{key}/from_timestamp"] = float(first / self._rate)
-            places[f"videos/{key}/to_timestamp"] = float(file.frames / self._rate)
-        return places
+    def add_video(self, key: str, track: videos.Track, steps: int) -> dict[str, Any]:
+        """Writes one episode's camera, and returns where it is."""
+        series = self._videos[key]
+        file = series.file(lambda path: videos.VideoFile(path, track, self._rate), lambda last: last.takes(track))
+        first = file.frames + track.lead_in
+        file.add(track)
+        return series.place(f"videos/{key}") | {
+            f"videos/{key}/from_timestamp": float(first / self._rate),
+            f"videos/{key}/to_timestamp": float((first + steps) / self._rate),
+        }
 
     def add_entry(self, entry: dict[str, Any], places: dict[str, Any], stats: Mapping[str, dict[str, Any]]) -> None:
         self._episodes += 1
@@ -142,16 +138,13 @@ class Folder(contextlib.ExitStack):
         for name, content in (("stats", stats), ("info", info)):
             (self._root / f"meta/{name}.json").write_text(json.dumps(content, indent=4))
 
-    def _series(self, template: str, megabytes: float, opener: Callable[[Path], Any], key: str = "") -> _Series:
-        series = _Series(self._root, template, key, megabytes * 2**20 * self._shares_files, opener)
+    def _series(self, template: str, megabytes: float, key: str = "") -> _Series:
+        series = _Series(self._root, template, key, megabytes * 2**20 * self._shares_files)
         self.callback(series.close)
         return series
 
-    def _video_opener(self, camera: Feature) -> Callable[[Path], videos.VideoFile]:
-        return lambda file: videos.VideoFile(file, camera.field, self._rate)
-
     def _write_entries(self) -> None:
-        file = self._listing.file()
+        file = self._listing.file(_TableFile)
         file.add(pa.Table.from_pylist([entry | self._listing.place("meta/episodes") for entry in self._entries]))
         self._entries = []
 

@@ -11,6 +11,7 @@ from robo_datasets.export.lerobot.features import Feature
 from robo_datasets.loading.accumulator import Accumulator
 
 _MOST_VALUES = 4096  # In a step. Nobody normalises a wider array by each of its values.
+_EXACT_VALUES = 1 << 25  # Of a feature. Past this many, the 1% and 99% quantiles come from a sample.
 _SAMPLE_VALUES = 1 << 20  # Kept of each feature, for the quantiles between the outer two.
 _FRAME_SIDE = 48  # Pixels taken along each side of a frame.
 
@@ -35,7 +36,7 @@ class Statistics:
             self._pixels = np.ix_(*(_spread(side) for side in feature.shape[:2]))
             rows = sum(map(measured_frames, lengths)) * math.prod(axis.size for axis in self._pixels)
             self._shape = (feature.shape[2], 1, 1)
-        self._accumulator = Accumulator(self._shape, rows)
+        self._accumulator = Accumulator(self._shape, rows, exact_steps=_EXACT_VALUES // math.prod(self._shape))
         self._stride = -(-rows * math.prod(self._shape) // _SAMPLE_VALUES)
         self._sample: list[np.ndarray] = []
         self._seen = 0

@@ -1,71 +1,119 @@
-"""Writes one camera's episodes as MP4 files."""
+"""One camera's episodes as MP4: stored packets where LeRobot can play them as they are, and H.264 otherwise."""
 
-from collections.abc import Iterator
+import io
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace
 
 from robo_datasets.store import roles
+from robo_datasets.store.codecs import ffmpeg
+from robo_datasets.store.codecs.packets import Packet, Setup
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import Field
+from robo_datasets.store.stored_video import StoredVideo
 
+_PLAYABLE = ("av1", "h264", "hevc", "mpeg4", "vp9")
 _SMALL_PIXELS = 128 * 128  # Such a frame has no detail to spare, and is cheap to keep whole.
-# One quantiser for every frame. With x264's own choice, a slow scene's frame can come out nearer its neighbour.
-_LOSSY = {"qp": "16", "x264-params": "ipratio=1:psy=0"}
+_CRF = 15  # At x264's usual quality, a frame of a slow scene can come out nearer its neighbour than itself.
 _KEYFRAME_INTERVAL = 2  # LeRobot's own: it decodes from the last keyframe for every sample.
 
 
-def is_exact(camera: Field) -> bool:
-    """Tells a camera whose pixels the MP4 keeps exactly."""
-    return camera.encoding != "jpeg" or camera.shape[0] * camera.shape[1] <= _SMALL_PIXELS
+class Track(NamedTuple):
+    """An episode's packets in decoding order, whose pictures count from 0 without a gap."""
+
+    setup: Setup
+    packets: Iterable[Packet]
+    lead_in: int = 0  # Pictures before the first step, which it is built on.
+    delay: int = 0  # How far B-frames put a picture's packet behind its place.
+
+
+class Camera:
+    """Gives each episode's track, and counts those that were copied.
+
+    With `whole_files`, as in format 2.1, a track may hide no picture, and LeRobot joins the files without a look at
+    their codecs. Packets are then copied only if all the episodes' are alike.
+    """
+
+    def __init__(self, dataset: Dataset, field: Field, episodes: Sequence[int], *, whole_files: bool) -> None:
+        self._dataset, self._field, self._whole_files = dataset, field, whole_files
+        self.is_exact = field.encoding not in ("jpeg", "video") or field.shape[0] * field.shape[1] <= _SMALL_PIXELS
+        self.copied = 0
+        self._copies = field.encoding == "video"
+        if self._copies and whole_files:
+            kinds = (track and (track.setup, track.delay) for track in map(self._stored, episodes))
+            first = next(kinds)
+            self._copies = first is not None and all(kind == first for kind in kinds)
+
+    def track(self, episode: int) -> Track:
+        if self._copies and (stored := self._stored(episode)):
+            self.copied += 1
+            return stored
+        steps = ffmpeg.encode(
+            self._pictures(episode), crf=0 if self.is_exact else _CRF, keyframe_interval=_KEYFRAME_INTERVAL
+        )
+        packets = (step.packets[0] for step in steps)
+        first = next(packets)
+        assert first.setup
+        return Track(first.setup, itertools.chain([first], packets))
+
+    def _stored(self, episode: int) -> Track | None:
+        if not (found := StoredVideo(self._dataset, episode, self._field.name).track()):
+            return None
+        setup, packets = found
+        if setup.codec not in _PLAYABLE or setup.orientation:
+            return None
+        if self._whole_files and len(packets) != self._dataset.lengths[episode]:
+            return None
+        pictures = np.array([packet.picture for packet in packets])
+        keys = np.maximum.accumulate([packet.picture if packet.setup else pictures[0] for packet in packets])
+        if (pictures < keys).any():  # An open group of pictures, into which LeRobot's decoders cannot seek.
+            return None
+        places = np.argsort(np.argsort(pictures))
+        placed = [Packet(place, each.data, each.setup) for place, each in zip(places.tolist(), packets, strict=True)]
+        return Track(setup, placed, int((pictures < 0).sum()), int((np.arange(len(places)) - places).max()))
+
+    def _pictures(self, episode: int) -> Iterator[np.ndarray]:
+        for frame in roles.frames(self._dataset, episode, self._field, range(self._dataset.lengths[episode])):
+            yield np.broadcast_to(frame, (*frame.shape[:2], 3))
 
 
 class VideoFile:
-    """An MP4 that holds whole episodes, with frame n at exactly n / rate seconds."""
+    """An MP4 of whole tracks, with picture n at exactly n / rate seconds."""
 
-    def __init__(self, file: Path, camera: Field, rate: Fraction) -> None:
-        self._camera, self._rate = camera, rate
+    def __init__(self, file: Path, first: Track, rate: Fraction) -> None:
+        setup, self._rate = first.setup, rate
+        self._setup = None if first.delay else setup
         self.frames = self.bytes = 0
         self._container = av.open(str(file), "w", format="mp4")
-        self.is_exact = is_exact(camera)
-        options = {"preset": "veryfast", "bf": "0", "g": str(_KEYFRAME_INTERVAL)}
-        options |= {"qp": "0"} if self.is_exact else _LOSSY
-        self._stream: Any = self._container.add_stream(
-            "libx264rgb" if self.is_exact else "libx264", rate=rate, options=options
-        )
-        height, width = self._stream.height, self._stream.width = camera.shape[:2]
-        self._stream.pix_fmt = "rgb24" if self.is_exact else "yuv444p" if height % 2 or width % 2 else "yuv420p"
-        if not self.is_exact:
-            codec = self._stream.codec_context
-            codec.colorspace, codec.color_range = Colorspace.ITU601, ColorRange.MPEG
+        with av.open(io.BytesIO(), "w", format="null") as unused:  # A stream from a template opens no encoder.
+            template = unused.add_stream(setup.codec, rate=rate)
+            self._stream: Any = self._container.add_stream_from_template(template)
+        codec = self._stream.codec_context
+        codec.extradata, codec.height, codec.width = setup.extradata or None, setup.height, setup.width
+        codec.pix_fmt, codec.colorspace, codec.color_range = setup.pixel_format, setup.colorspace, setup.color_range
+        self._stream.time_base = 1 / rate
 
-    def add(self, dataset: Dataset, episode: int) -> None:
-        for step, picture in enumerate(self._pictures(dataset, episode)):
-            frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
-            frame.pts, frame.time_base = self.frames, 1 / self._rate
-            if step == 0:
-                frame.pict_type = av.video.frame.PictureType.I
-            self._mux(frame)
-            self.frames += 1
+    def takes(self, track: Track) -> bool:
+        """Tells whether the track can follow those in the file. One with B-frames stands alone."""
+        return track.setup == self._setup and not track.delay
+
+    def add(self, track: Track) -> None:
+        first = self.frames
+        for each in track.packets:
+            packet = av.Packet(len(each.data))
+            packet.update(each.data)
+            packet.stream, packet.time_base, packet.is_keyframe = self._stream, 1 / self._rate, bool(each.setup)
+            packet.pts, packet.dts, packet.duration = first + each.picture, self.frames - track.delay, 1
+            self._container.mux(packet)
+            self.frames, self.bytes = self.frames + 1, self.bytes + len(each.data)
 
     def close(self) -> None:
-        with self._container:
-            self._mux(None)
-
-    def _pictures(self, dataset: Dataset, episode: int) -> Iterator[np.ndarray]:
-        for start, stop in roles.pieces(dataset, episode, self._camera):
-            for frame in dataset.read(episode, self._camera.name, start, stop):
-                yield np.ascontiguousarray(np.broadcast_to(np.atleast_3d(frame), (*frame.shape[:2], 3)))
-
-    def _mux(self, frame: av.VideoFrame | None) -> None:
-        for packet in self._stream.encode(frame):
-            packet.duration = 1
-            self.bytes += packet.size
-            self._container.mux(packet)
+        self._container.close()
 
 
 def describe(file: Path, rate_hz: float) -> dict[str, Any]:
