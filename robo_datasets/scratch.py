@@ -1,5 +1,6 @@
 """Temporary files that do not outlive their process for long, however it ends."""
 
+import atexit
 import contextlib
 import functools
 import hashlib
@@ -8,15 +9,18 @@ import re
 import shutil
 import signal
 import socket
+import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 _NAME = re.compile(r"\.[0-9a-f]{32}(?:-(?P<machine>[0-9a-f]{12})-(?P<pid>\d{1,9}))?\.partial(\..*)?")
 _ABANDONED_S = 24 * 3600
 _live: dict[Path, int] = {}  # With the process that owns each: a forked child inherits this.
+_caches: set[Path] = set()
 _next_sweeps: dict[str, float] = {}
 
 
@@ -41,32 +45,64 @@ def is_alive(pid: int) -> bool:
         return not isinstance(error, psutil.NoSuchProcess)
 
 
+def new_name(suffix: str = "") -> str:
+    """Returns a hidden, unused name that tells which process made it."""
+    return f".{uuid.uuid4().hex}-{machine()}-{os.getpid()}.partial{suffix}"
+
+
 @contextlib.contextmanager
 def partial(folder: str, suffix: str = "") -> Iterator[Path]:
-    """Yields a hidden, unused path in `folder`, for a file or a folder.
+    """Yields an unused path in `folder`, for a file or a folder.
 
     It is removed when the block ends or SIGTERM arrives, and after `kill -9` by the next call for that folder.
     """
-    _sweep(folder)
-    path = Path(folder, f".{uuid.uuid4().hex}-{machine()}-{os.getpid()}.partial{suffix}")
-    is_main = threading.current_thread() is threading.main_thread()
-    handles = is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL  # A program's own handler stays.
-    _live[path] = os.getpid()
-    if handles:
-        signal.signal(signal.SIGTERM, _terminate)
+    path = Path(folder, new_name(suffix))
+    _take(path)
     try:
         yield path
     finally:
+        _drop(path)
+
+
+def cache(name: str) -> Path:
+    """Returns a temporary folder that the processes of this machine share by a `new_name`, until `drop_caches`."""
+    path = Path(tempfile.gettempdir(), name)
+    _take(path)
+    _caches.add(path)
+    path.mkdir(mode=0o700, exist_ok=True)
+    return path
+
+
+@atexit.register
+def drop_caches(name: str | None = None) -> None:
+    """Removes the caches that this process has used, or one of them."""
+    for path in [path for path in list(_caches) if name in (None, path.name)]:
+        _caches.discard(path)
+        _drop(path)
+
+
+def _take(path: Path) -> None:
+    _sweep(str(path.parent))
+    _live[path] = os.getpid()
+    _replace_handler(signal.SIG_DFL, _terminate)  # A program's own handler stays.
+
+
+def _drop(path: Path) -> None:
+    if _live.get(path) == os.getpid():
         _remove(path)
-        del _live[path]
-        if handles and signal.getsignal(signal.SIGTERM) is _terminate:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _live.pop(path, None)
+    if not _live:
+        _replace_handler(_terminate, signal.SIG_DFL)
+
+
+def _replace_handler(old: Any, new: Any) -> None:
+    if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == old:
+        signal.signal(signal.SIGTERM, new)
 
 
 def _terminate(number: int, _: object) -> None:
-    for path, owner in list(_live.items()):
-        if owner == os.getpid():
-            _remove(path)
+    for path in list(_live):
+        _drop(path)
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
     os._exit(128 + number)  # The first process of a container does not die of a signal.

@@ -6,8 +6,11 @@ import os
 import socket
 import zlib
 
+import fake_hub
+import lerobot_files as lr
 import psutil
 import pytest
+import toy
 from benchmarks import servers
 from source_files import is_published, shard_bytes, write_rollouts
 
@@ -24,8 +27,13 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def service(home):
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("HF_TOKEN", "AWS_ACCESS"))}
-    with servers.job_service(home, env | {"HF_HOME": str(home), "HF_TOKEN_PATH": str(home / "token")}) as started:
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("HF_TOKEN", "AWS_ACCESS", "AWS_SECRET"))
+    }
+    env |= {"HF_HOME": str(home), "HF_TOKEN_PATH": str(home / "token"), "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+    with servers.job_service(home, env) as started:
         yield started
         listening = [each for each in started.workers[0].net_connections() if each.status == psutil.CONN_LISTEN]
         assert {each.laddr.ip.removeprefix("::ffff:") for each in listening} == {"127.0.0.1"}
@@ -126,3 +134,30 @@ def test_a_worker_with_another_version_is_refused_by_name(service, tmp_path, mon
     assert not is_published(tmp_path)
     assert not list(tmp_path.rglob("*.shard"))
     assert "Traceback" not in caplog.text
+
+
+def test_a_token_never_travels_and_a_worker_that_lacks_one_is_named(service, home, tmp_path, monkeypatch):
+    def build():
+        return lr.build("hf://datasets/lab/arm", tmp_path / "built", beam_pipeline_options=service.options)
+
+    with fake_hub.serving(tmp_path / "hf") as hub:
+        hub.publish("lab/arm", lr.write(tmp_path / "v2", [2, 3, 4]))
+        hub.gate = "hf_secret"
+        monkeypatch.setenv("HF_TOKEN", hub.gate)
+        with pytest.raises(rd.Error, match=f"on the worker {socket.gethostname()}, which has no HF_TOKEN"):
+            build()
+        (home / "token").write_text(hub.gate)
+        lr.check(toy.read_with_tfds(build()), [2, 3, 4])
+    written = [home / "graphs", home / "log", *(file for file in (tmp_path / "built").rglob("*") if file.is_file())]
+    assert not [file for file in written if b"hf_secret" in file.read_bytes()]
+
+
+def test_a_worker_without_a_buckets_keys_is_named(service, on_cluster, tmp_path):
+    if not servers.find_weed():
+        pytest.skip("SeaweedFS is not installed, so object storage is not tested")
+    write_rollouts(tmp_path / "source", [2, 3])
+    with servers.s3_server(tmp_path) as bucket:
+        address = os.environ["AWS_ENDPOINT_URL"]
+        on_cluster(lambda *_: os.environ.update(AWS_ENDPOINT_URL=address), [0])
+        with pytest.raises(rd.Error, match="on the worker .* has no AWS_ACCESS_KEY_ID or AWS_SECRET_ACCESS_KEY,"):
+            rd.build("car_racing", source=tmp_path / "source", data_dir=bucket, beam_pipeline_options=service.options)

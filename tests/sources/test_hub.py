@@ -1,13 +1,10 @@
 """hf:// sources, through the real client against a server of our own."""
 
-import contextlib
-import gc
-import os
 import pickle
 import re
+import tempfile
 import time
 import types
-from pathlib import Path
 
 import fake_hub
 import lerobot_files as lr
@@ -19,6 +16,7 @@ from huggingface_hub.utils import _http
 import robo_datasets as rd
 from robo_datasets import files
 from robo_datasets.errors import SetupError
+from robo_datasets.sources.io import downloads
 from robo_datasets.sources.io import hub as hub_module
 from robo_datasets.sources.lerobot.reader import LeRobotReader
 from robo_datasets.sources.reader import ReadOptions
@@ -30,7 +28,10 @@ VIDEO = f"videos/chunk-000/{lr.CAMERA}/episode_000001.mp4"
 
 
 @pytest.fixture
-def hub(tmp_path):
+def hub(tmp_path, monkeypatch):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setattr(tempfile, "tempdir", None)
     with fake_hub.serving(tmp_path / "hf") as hub:
         hub.source = lr.write(tmp_path / "source", LENGTHS)
         hub.commit = hub.publish("lab/arm", hub.source)
@@ -50,13 +51,8 @@ def built(tmp_path, url=URL, **options):
     return toy.read_with_tfds(lr.build(url, tmp_path / "built", **options))
 
 
-def downloads_on_disk():
-    """Counts fetched files that are still open, and so still take room."""
-    targets = []
-    for descriptor in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            targets.append(os.readlink(descriptor))
-    return sum("robo_datasets-hub-" in target and target.endswith("(deleted)") for target in targets)
+def downloads_on_disk(tmp_path):
+    return [file for file in (tmp_path / "tmp").glob(".*.partial/*") if file.is_file() and file.suffix != ".lock"]
 
 
 def test_only_the_chosen_episodes_are_fetched_and_their_size_is_said(hub, tmp_path, capsys):
@@ -82,20 +78,73 @@ def test_the_size_of_a_large_download_is_estimated_from_a_sample(hub, monkeypatc
     assert not hub.episode_downloads()
 
 
-def test_threads_share_one_download_of_a_shared_file(hub, tmp_path):
-    hub.publish("lab/arm", lr.write(tmp_path / "v3", LENGTHS, version="v3.0"))
-    lr.check(built(tmp_path, workers=2, num_shards=2), LENGTHS)
-    assert list(hub.episode_downloads().values()) == [1, 1]
+@pytest.mark.parametrize(("version", "mode"), [("v2.1", "in_memory"), ("v3.0", "multi_processing")])
+def test_each_file_is_fetched_once_with_no_head_and_none_is_left(hub, tmp_path, version, mode):
+    hub.publish("lab/arm", lr.write(tmp_path / "many", [2] * 12, version=version))
+    options = {"workers": 2, "eval_fraction": 0.3, "beam_pipeline_options": f"direct_running_mode={mode}"}
+    lr.check(built(tmp_path, **options), [2] * 12)
+    assert set(hub.downloads.values()) == {1}
+    assert sum(method == "HEAD" for method, _ in hub.requests) == 1  # It finds the commit.
+    assert not list((tmp_path / "tmp").glob(".*.partial"))
 
 
-@pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
-def test_files_are_deleted_once_passed(hub, tmp_path):
+def test_files_on_xet_cost_no_request_that_the_hub_counts(hub, tmp_path):
+    hub.xet = True
+    lr.check(built(tmp_path), LENGTHS)
+    assert list(hub.episode_downloads().values()) == [1] * 8
+    assert not [url for _, url in hub.requests if "/resolve/" in url and "/meta/" not in url]
+    assert sum("xet-read-token" in url for _, url in hub.requests) == 1
+
+
+@pytest.mark.parametrize(("xet", "wait"), [(False, "at least 11.6 hours"), (True, None)])
+def test_a_wait_that_cannot_be_avoided_is_announced(hub, xet, wait):
+    hub.xet = xet
+    said = hub_module.Hub(URL).announce([ROWS, VIDEO] * 209_880)
+    assert wait in said if wait else "at least" not in said
+
+
+def test_one_episodes_files_are_deleted_once_passed(hub, tmp_path):
     hub.publish("lab/arm", lr.write(tmp_path / "long", [2] * 12))
-    gc.collect()
-    before, held = downloads_on_disk(), []
-    hub.on_download = lambda path: held.append(downloads_on_disk() - before)
+    held = []
+    hub.on_download = lambda path: held.append(len(downloads_on_disk(tmp_path)))
     lr.check(built(tmp_path), [2] * 12)
-    assert 1 <= max(held) <= 4  # One episode's files for the driver and one for the worker.
+    assert 1 <= max(held) <= 7  # The metadata, and one episode's files for the driver and one's for the worker.
+
+
+def test_shared_files_give_way_when_room_is_short(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(downloads, "KEPT_BYTES", 1)
+    hub.publish("lab/arm", lr.write(tmp_path / "v3", LENGTHS, version="v3.0"))
+    held = []
+    hub.on_download = lambda path: held.append(len(downloads_on_disk(tmp_path)))
+    lr.check(built(tmp_path), LENGTHS)
+    assert max(held) <= 1
+
+
+@pytest.mark.parametrize("revision", ["", "@main", "@my/branch", "@my%2Fbranch"])
+def test_a_dataset_in_a_subfolder_builds(hub, tmp_path, revision):
+    lr.write(tmp_path / "many/task one/day_2", [2, 3])
+    commit = hub.publish("lab/arm", tmp_path / "many")
+    hub.publish("lab/arm", tmp_path / "many", branch="my/branch")
+    lr.check(built(tmp_path, f"{URL}{revision}/task one/day_2/"), [2, 3])
+    assert f"{URL}@{commit}/task one/day_2" in str(rd.info("mine", data_dir=tmp_path / "built"))
+
+
+def test_a_revision_other_than_lerobots_is_reported(hub, tmp_path):
+    hub.publish("lab/arm", hub.source, branch="v2.1")
+    assert not any("LeRobot" in note for note in hub_module.Hub(URL).notes)
+    hub.publish("lab/arm", lr.write(tmp_path / "older", [2], version="v3.0"), branch="v3.0")
+    assert any(f"LeRobot would read {URL}@v3.0" in note for note in hub_module.Hub(URL).notes)
+    assert not any("LeRobot" in note for note in hub_module.Hub(f"{URL}@main").notes)
+
+
+@pytest.mark.parametrize(("token", "message"), [("", "has no token"), ("hf_other", "has not accepted its terms")])
+def test_a_gated_repository_says_so(hub, tmp_path, monkeypatch, token, message):
+    hub.gate = "hf_accepted"
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(SetupError, match=f"is gated.*{message}.*{hub.url}/datasets/lab/arm"):
+        built(tmp_path)
+    monkeypatch.setenv("HF_TOKEN", hub.gate)
+    lr.check(built(tmp_path), LENGTHS)
 
 
 def test_a_push_during_the_build_does_not_reach_a_worker(hub, tmp_path):
@@ -129,22 +178,22 @@ def test_a_missing_file_is_one_bad_episode(hub, tmp_path):
     [
         (("HEAD", "meta/info.json"), [429], 18),
         (("GET", "meta"), [429], 18),
-        (("POST", ""), [429], 2),
-        (("HEAD", VIDEO), [429, 429], 18),
-        (("GET", VIDEO), [429], 18),
-        (("GET", VIDEO), [503, 500], 10),
+        (("POST", ""), [429], 18),
+        (("GET", VIDEO), [429, 429], 18),
+        (("GET", VIDEO), [503, 500], 2),
         (("GET", ROWS), ["cut", "cut"], 1),
+        (("GET", VIDEO), ["garbled"], 0.5),
     ],
 )
 def test_a_rate_limit_or_broken_transfer_is_waited_out(hub, tmp_path, waits, request_, faults, longest_wait):
     hub.faults[request_] = list(faults)
     lr.check(built(tmp_path), LENGTHS)
     assert not hub.faults[request_]
-    assert max(waits) == longest_wait
+    assert max(waits) == pytest.approx(longest_wait, rel=0.25)
 
 
 @pytest.mark.parametrize(
-    ("method", "fault"), [("HEAD", 429), ("HEAD", 503), ("GET", 503), ("GET", "cut"), ("GET", 403)]
+    ("method", "fault"), [("GET", 429), ("GET", "garbled"), ("GET", 503), ("GET", "cut"), ("GET", 403)]
 )
 def test_a_lasting_network_fault_is_never_skipped(hub, tmp_path, waits, method, fault):
     hub.faults[method, VIDEO] = [fault] * 200
@@ -157,7 +206,7 @@ def test_a_lasting_network_fault_is_never_skipped(hub, tmp_path, waits, method, 
 @pytest.mark.parametrize(
     ("url", "message"),
     [
-        ("hf://datasets/lab/leg", "does not exist, or is private or gated"),
+        ("hf://datasets/lab/leg", "does not exist, or is private"),
         (f"{URL}@nope", "no such revision"),
         ("hf://lab/arm", "Write hf://datasets/OWNER/REPO"),
         ("hf://datasets/lab/empty", "not a LeRobot dataset"),

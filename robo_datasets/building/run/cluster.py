@@ -6,6 +6,7 @@ graph holds only the elements' numbers and a digest: they and the task reach the
 
 import concurrent.futures
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import logging
@@ -57,9 +58,7 @@ def _flags(text: str | None) -> list[str]:
 
 def pipeline_of(execution: Execution) -> Any:
     """Returns an empty Beam pipeline with the user's runner and options."""
-    logging.getLogger().addFilter(_is_news)
-    import apache_beam as beam
-
+    beam = import_beam()
     given, runner = execution.beam_options, option_values(execution)["runner"]
     options = beam.options.pipeline_options.PipelineOptions(_flags(given)) if isinstance(given, str | None) else given
     if runner_kind(runner) == "dask":
@@ -73,9 +72,30 @@ def pipeline_of(execution: Execution) -> Any:
     return beam.Pipeline(runner, options)
 
 
+def import_beam() -> Any:
+    for name in ("root", "apache_beam.runners.worker.statecache"):
+        logging.getLogger(name).addFilter(_is_news)
+    return importlib.import_module("apache_beam")
+
+
 def _is_news(record: logging.LogRecord) -> bool:
     """Drops what Beam says on every run, and its traceback around a message that the user is about to get."""
-    return not str(record.msg).startswith("apitools not found") and not _RAISED.search(f"{record.msg}{record.args}")
+    is_usual = str(record.msg).startswith(("apitools not found", "Creating state cache"))
+    return not is_usual and not _RAISED.search(f"{record.msg}{record.args}")
+
+
+def in_thread(work: Callable[[], None]) -> concurrent.futures.Future[None]:
+    """Leaves the caller's thread free for the progress bar and for Ctrl-C, after which nobody waits for this one."""
+    outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def target() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=target, daemon=True).start()
+    return outcome
 
 
 def run(
@@ -90,26 +110,21 @@ def run(
     pipeline = pipeline_of(execution)
     files.remove_folder(work / "runs")  # This stops the workers of a driver that was killed.
     signals = Signals(work / "runs" / uuid.uuid4().hex)
-    outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
 
-    def run_beam(job: dict[str, Any]) -> None:  # In a thread: the caller's is for the progress bar and for Ctrl-C.
-        result = None
+    def run_beam(job: dict[str, Any]) -> None:
+        beam = import_beam()
+        _ = pipeline | beam.Create(range(len(elements))) | beam.Map(_guarded(job))
+        result = pipeline.run()
         try:
-            import apache_beam as beam
-
-            _ = pipeline | beam.Create(range(len(elements))) | beam.Map(_guarded(job))
-            result = pipeline.run()
             result.wait_until_finish()
-            outcome.set_result(None)
-        except BaseException as error:
-            outcome.set_exception(error)
-        if result is not None and hasattr(result, "client"):  # The Dask runner leaves its connection open.
-            result.client.close()
+        finally:
+            if hasattr(result, "client"):  # The Dask runner leaves its connection open.
+                result.client.close()
 
     signals.start()
     try:
-        threading.Thread(target=run_beam, args=[_write_job(task, elements, code, signals)], daemon=True).start()
-        wait([outcome], signals)
+        outcome = in_thread(functools.partial(run_beam, _write_job(task, elements, code, signals)))
+        wait(outcome, signals)
     finally:
         signals.stop()
     failed = [int(name[6:]) for name in files.sizes(signals.folder) if name.startswith("error-")]
@@ -185,7 +200,7 @@ def attempt(number: int, *, folder: str, head: _Place, settings: list[str]) -> s
         return content
 
     def convert(_: None, tick: workers.Tick) -> None:
-        task, places = workers.unpack(folder, lambda: read(*head))
+        task, places = workers.unpack(signals, lambda: read(*head))
         task(pickle.loads(read(*places[number])), tick)
 
     try:

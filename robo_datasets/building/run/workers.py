@@ -25,7 +25,7 @@ Task = Callable[[Any, Tick], None]
 
 GO_ON = "run the same command again: finished shards are kept."
 _unpacking = threading.Lock()
-_unpacked: dict[str, Any] = {}
+_unpacked: dict["Signals", Any] = {}
 
 
 class Stopped(BaseException):
@@ -155,16 +155,27 @@ def _is_importable(module: types.ModuleType, *, same_machine: bool) -> bool:
     return package == "robo_datasets" or (on_path and (same_machine or file is None or file.startswith(installed)))
 
 
-def unpack(run: str, read: Callable[[], bytes]) -> Any:
-    """Unpickles a run's task once in each process, so that what it loads, such as a model, is loaded once."""
+def unpack(signals: Signals, read: Callable[[], bytes]) -> Any:
+    """Unpickles a run's task once in each process, so that what it loads, such as a model, is loaded once.
+
+    A cluster's worker may live for weeks, so the task and its downloads are let go when the run ends.
+    """
     from tensorflow_datasets.core import registered
 
+    def let_go() -> None:
+        while not signals.is_stopped():
+            time.sleep(10 * signals.interval_s)
+        with _unpacking:
+            del _unpacked[signals]
+            if not _unpacked:
+                scratch.drop_caches()
+
     with _unpacking:
-        if run not in _unpacked:
-            _unpacked.clear()
+        if signals not in _unpacked:
             with registered.skip_registration():  # A builder that came whole is defined anew on every run.
-                _unpacked[run] = pickle.loads(read())
-        return _unpacked[run]
+                _unpacked[signals] = pickle.loads(read())
+            threading.Thread(target=let_go, daemon=True).start()
+        return _unpacked[signals]
 
 
 def process_pool(count: int, **environment: str) -> Any:
