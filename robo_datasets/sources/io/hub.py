@@ -20,6 +20,7 @@ import huggingface_hub as hf
 from huggingface_hub import errors as hf_errors
 from huggingface_hub import file_download
 from huggingface_hub import utils as hf_utils
+from huggingface_hub.hf_api import RepoFile
 
 from robo_datasets import files, progress, retries
 from robo_datasets.errors import Error, SetupError, counted, describe
@@ -83,7 +84,7 @@ class Hub:
         sample = [self._folder + ordered[i * len(paths) // count] for i in range(count)]
         api, at = hf.HfApi(self._endpoint), {"repo_type": "dataset", "revision": self._commit}
         found = self._request("", lambda: api.get_paths_info(self._repo, sample, **at)) if sample else []
-        entries, scale = [entry for entry in found if isinstance(entry, hf.RepoFile)], len(paths) / max(count, 1)
+        entries, scale = [entry for entry in found if isinstance(entry, RepoFile)], len(paths) / max(count, 1)
         amount = ("about " if scale > 1 else "") + progress.size_text(round(scale * sum(e.size for e in entries)))
         said = f"To fetch: {amount} in {counted(len(paths), 'file')} from {self._url}. They are deleted afterwards."
         ration = _RATION[_has_token()]
@@ -200,7 +201,7 @@ class _NoBar(hf_utils.tqdm):  # type: ignore[misc]
 @functools.lru_cache(64)
 def _listing(endpoint: str, repo: str, commit: str, folder: str) -> dict[str, Any]:
     tree = hf.HfApi(endpoint).list_repo_tree(repo, folder, recursive=bool(folder), repo_type="dataset", revision=commit)
-    return {entry.path: entry for entry in tree if isinstance(entry, hf.RepoFile)}
+    return {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
 
 
 def _xet_hash(entry: Any) -> str | None:
