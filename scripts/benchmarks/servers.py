@@ -87,7 +87,7 @@ def _serve_jobs(jobs: int, pool: int) -> None:
     from apache_beam.runners.portability.local_job_service import LocalJobServicer
     from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer
 
-    class Service(LocalJobServicer):  # type: ignore[misc]
+    class Service(LocalJobServicer):
         def create_beam_job(self, preparation: str, name: str, pipeline: Any, options: Any) -> Any:
             with open("graphs", "ab") as graphs:
                 graphs.write(pipeline.SerializeToString() + options.SerializeToString())

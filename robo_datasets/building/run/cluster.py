@@ -90,7 +90,8 @@ def in_thread(work: Callable[[], None]) -> concurrent.futures.Future[None]:
 
     def target() -> None:
         try:
-            outcome.set_result(work())
+            work()
+            outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
 

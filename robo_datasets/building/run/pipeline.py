@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import loky
 from upath import UPath
 
 from robo_datasets import files, progress, scratch
@@ -72,7 +73,6 @@ def _local_workers(values: dict[str, Any], execution: Execution, elements: int) 
         raise unknown("direct_running_mode", str(mode), _MODES)
     if not count.isdecimal():
         raise SetupError(f"direct_num_workers is {count!r}. Give a whole number.")
-    import loky
 
     chosen = min(execution.workers or int(count) or loky.cpu_count(), elements)
     pays = not getattr(execution, "brief", False) and (execution.isolate or chosen > _THREADS_UP_TO)

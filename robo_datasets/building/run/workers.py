@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import PathFinder
 from typing import Any
 
+import loky
 from upath import UPath
 
 from robo_datasets import files, retries, scratch
@@ -180,8 +181,6 @@ def unpack(signals: Signals, read: Callable[[], bytes]) -> Any:
 
 def process_pool(count: int, **environment: str) -> Any:
     """Starts local worker processes, which leave Ctrl-C to this one and end when it does."""
-    import loky
-
     one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1") if count > 1 else {}
     with contextlib.ExitStack() as stack:
         for stream, redirect in ((sys.stdout, contextlib.redirect_stdout), (sys.stderr, contextlib.redirect_stderr)):

@@ -193,7 +193,7 @@ class _Unlisted(Exception):
     """The listing has no such file."""
 
 
-class _NoBar(hf_utils.tqdm):  # type: ignore[misc]
+class _NoBar(hf_utils.tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})
 
