@@ -7,6 +7,7 @@
 import contextlib
 import io
 import time
+import timeit
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,8 @@ import numpy as np
 import robo_datasets as rd
 from benchmarks.harness import Bench, Figures, measure, own_peak_mb
 from robo_datasets.loading.batching.threads import default_count
+from robo_datasets.store.codecs import jpeg
+from robo_datasets.store.dataset import Dataset
 
 BATCH = 32
 LENGTH = 16
@@ -26,7 +29,9 @@ MIB = 1 << 20
 VIDEO = "lerobot/v21-g1-av1"
 
 
-def timed(open_batches: Callable[[], Iterable[Any]], *, warm_batches: int, seconds: float) -> Figures:
+def timed(
+    open_batches: Callable[[], Iterable[Any]], *, warm_batches: int, seconds: float, batch_size: int = BATCH
+) -> Figures:
     """Times the first batch, opening included, and then the steady rate after `warm_batches`."""
     bare, start = own_peak_mb(), time.perf_counter()
     batches = iter(open_batches())
@@ -37,7 +42,7 @@ def timed(open_batches: Callable[[], Iterable[Any]], *, warm_batches: int, secon
     count, start, cpu = 0, time.perf_counter(), time.process_time()
     while not count or time.perf_counter() - start < seconds:
         next(batches)
-        count += BATCH
+        count += batch_size
     return {
         "windows_per_s": count / (time.perf_counter() - start),
         "cpu_ms_per_window": 1e3 * (time.process_time() - cpu) / count,
@@ -187,8 +192,44 @@ def _video(bench: Bench) -> None:
         "offsets": {camera: [-1, 0], "action": CLIP["action"]},
         "memory_budget": 0,
     }
-    for label, size in (("full size", None), ("Resize to 224x224", (224, 224)), ("Resize to 96x128", (96, 128))):
-        _show(bench, f"2 frames of 480x640, uncached, {label}", measure(ours, resize=size, warm_batches=10, **options))
+    sizes = {
+        "full size": None,
+        "Resize to 224x224": (224, 224),
+        "Resize to 240x320": (240, 320),
+        "Resize to 96x128": (96, 128),
+    }
+    takes = [partial(measure, ours, resize=size, warm_batches=10, seconds=5, **options) for size in sizes.values()]
+    results = bench.medians(takes, by="windows_per_s")
+    for label, figures in zip(sizes, results, strict=True):
+        _show(bench, f"2 frames of 480x640, uncached, {label}", figures)
+    full, resized, halved, _ = (figures["windows_per_s"] for figures in results)
+    bench.target("  224x224, times full size", resized / full, at_least=1.1)
+    bench.row("  its limit: 240x320, which needs no filter, times full size", f"{halved / full:.2f}")
+    for stage, microseconds in _jpeg_profile(Dataset(folder).read_encoded(0, camera, 0, 20)).items():
+        bench.row(f"  one frame: {stage}", f"{microseconds:,.0f} µs of CPU")
+
+
+def _jpeg_profile(frames: Sequence[bytes]) -> dict[str, float]:
+    """Times each stage of `Resize` on a JPEG. At an eighth of the scale, little is left but the entropy decoding."""
+    from PIL import Image
+
+    def scaled(data: bytes, scale: int) -> Image.Image:
+        picture = Image.open(io.BytesIO(data))
+        picture.draft("RGB", (picture.width // scale, picture.height // scale))
+        picture.load()
+        return picture
+
+    full, half = np.empty((480, 640, 3), np.uint8), scaled(frames[0], 2)
+    stages: dict[str, Callable[[bytes], object]] = {
+        "decoding at full size": partial(jpeg.decode_into, out=full),
+        "decoding at an eighth": partial(scaled, scale=8),
+        "decoding at a half": partial(scaled, scale=2),
+        "filtering a half to 224x224": lambda _: half.resize((224, 224), Image.Resampling.BILINEAR),
+    }
+    return {
+        name: 1e6 / len(frames) * min(timeit.repeat(lambda: [*map(stage, frames)], timer=time.thread_time, number=1))  # noqa: B023
+        for name, stage in stages.items()
+    }
 
 
 def run(bench: Bench) -> None:
