@@ -3,11 +3,12 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import math
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Executor, Future
 
 import numpy as np
 
@@ -68,9 +69,13 @@ class Draw:
                 future.exception()  # Only waits. What failed is read again, and raises, where a window needs it.
         return self.table.read(self.numbers, self.epochs, buffers.empty, self.cache.read_into if self.cache else None)
 
-    def results(self, buffers: Buffers) -> Iterator[tuple[int, np.ndarray | int, chain.Signature, Arrays]]:
+    def divided(self, count: int) -> Iterator["Draw"]:
+        for part in np.array_split(np.arange(len(self.rows)), min(count, len(self.rows))):
+            yield dataclasses.replace(self, numbers=self.numbers[part], epochs=self.epochs[part], rows=self.rows[part])
+
+    def results(self, arrays: Arrays) -> Iterator[tuple[int, np.ndarray | int, chain.Signature, Arrays]]:
         """Yields a window's number, rows of the batch and their values: all at once, or one by one after stages."""
-        table, arrays = self.table, self.read(buffers)
+        table = self.table
         if not table.members[0].stages:
             yield self.numbers[0], self.rows, table.signature, arrays
             return
@@ -82,15 +87,18 @@ class Draw:
             yield number, row, chain.signature(sample), sample
 
 
-def assemble(draws: Sequence[Draw], buffers: Buffers, stopped: threading.Event) -> Arrays:
+def assemble(
+    draws: Sequence[Draw], buffers: Buffers, stopped: threading.Event, readers: Executor | None = None
+) -> Arrays:
     """Reads, transforms and stacks. Transforms see a copy of their own, never a cache or an earlier batch."""
     if len(draws) == 1 and not draws[0].table.members[0].stages:
         return draws[0].read(buffers)
     size = sum(len(draw.rows) for draw in draws)
     batch: Arrays = {}
     expected = None
-    for draw in draws:
-        for number, rows, found, values in draw.results(buffers):
+    read = functools.partial(Draw.read, buffers=buffers)
+    for draw, arrays in zip(draws, readers.map(read, draws) if readers else map(read, draws), strict=True):
+        for number, rows, found, values in draw.results(arrays):
             if stopped.is_set():
                 raise CancelledError
             if expected is None:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from robo_datasets.errors import SetupError, counted
 from robo_datasets.loading import order
+from robo_datasets.loading.batching import fingerprint as fingerprints
 from robo_datasets.loading.batching import threads
 from robo_datasets.loading.batching.assembly import Buffers, assemble
 from robo_datasets.loading.batching.mix import Mix
@@ -71,6 +72,27 @@ class Batches:
         """Batches in one epoch, the same on every rank."""
         return self._steps
 
+    @property
+    def fingerprint(self) -> str:
+        """A short text to save beside the step, which `rd.batches(..., fingerprint=)` checks on resuming.
+
+        It stands for the chosen episodes and their stored bytes, the windows and goals, a mix's weights, and the
+        options that decide the order. It is the same on every rank and machine, and knows nothing of transforms.
+        """
+        options, data = self._options, self._data
+        settings: list[Any] = [
+            options.batch_size,
+            options.seed,
+            options.world_size,
+            options.shuffle,
+            bool(options.drop_remainder),
+        ]
+        settings += sorted((number, plan.pool_rows) for number, plan in self._sources.plans.items())
+        if isinstance(data, Mix):
+            total = sum(data._weights)
+            settings += [str(weight / total) for weight in data._weights]
+        return fingerprints.take(self._members, settings)
+
     def __len__(self) -> int:
         if self._stop_step is None:
             raise TypeError("With epochs=None the batches never end. Give `epochs`, or use `steps_per_epoch`.")
@@ -97,9 +119,20 @@ class Batches:
         buffers, stopped = Buffers(spare=2 * count + 6), threading.Event()
         filler_count = count and max(count, self._sources.is_remote * _BUCKET_FILLERS)
         with threads.pool(count) as workers, threads.pool(filler_count) as fillers:
-            draws = self._sources.open(shares, None if is_mix else options.epochs, fillers)
-            jobs = (functools.partial(assemble, draws(ahead.take(*span)), buffers, stopped) for span in self._spans())
+            draw = self._sources.open(shares, None if is_mix else options.epochs, fillers)
+            draws = (draw(ahead.take(*span)) for span in self._spans())
+            jobs: Iterator[Callable[[], Arrays]] = (
+                functools.partial(assemble, each, buffers, stopped) for each in draws
+            )
             try:
+                if workers and self:  # Every thread reads for the first batch, before anything else takes a core.
+                    ready = [
+                        assemble(
+                            [part for each in next(draws) for part in each.divided(count)], buffers, stopped, workers
+                        )
+                    ]
+                    jobs = itertools.chain([ready.pop], jobs)
+                    self._sources.fill(fillers)
                 yield from threads.in_order(jobs, workers, ahead=count + 3)
             finally:
                 stopped.set()
@@ -180,6 +213,7 @@ def batches(
     drop_remainder: bool = True,
     workers: int | None = None,
     memory_budget: float = 2 << 30,
+    fingerprint: str | None = None,
 ) -> Batches:
     """Batches the result of `rd.windows` or `rd.mix`.
 
@@ -194,6 +228,7 @@ def batches(
         drop_remainder: Leaves out the windows at the end of each epoch's order that do not fill a batch on every rank.
         workers: Threads that read and transform; by default one a core, up to 8. With 0 the caller's thread does it.
         memory_budget: Bytes for decoded steps. The batches in flight, `workers + 5` of them, come on top.
+        fingerprint: The `.fingerprint` of the run that is resumed. Other data or another order is then refused.
     """
     if not isinstance(windows, Windows | Mix):
         raise SetupError(f"rd.batches takes the result of rd.windows or rd.mix, not {type(windows).__name__}.")
@@ -215,4 +250,7 @@ def batches(
     )
     if rank >= world_size:
         raise SetupError(f"rank={rank} is outside world_size={world_size}. Ranks count from 0.")
-    return Batches(windows, options)
+    result = Batches(windows, options)
+    if fingerprint is not None:
+        fingerprints.check(fingerprint, result.fingerprint)
+    return result

@@ -56,14 +56,17 @@ class Sources:
             ahead = [place for place, number in enumerate(numbers) if room.is_whole[place] or remote[number]]
             self._groups.append(_Group(table, Cache(table, whole, room) if room.rows else None, ahead))
 
-    def open(
-        self, shares: Sequence[Share], epochs: int | None, fillers: Executor | None
-    ) -> Callable[[np.ndarray], list[Draw]]:
-        """Starts loading, and returns the function that turns a batch's rows of `Run.at` into its draws."""
-        streams = {number: BlockStream(plan, shares[number], epochs, fillers) for number, plan in self.plans.items()}
+    def fill(self, fillers: Executor | None) -> None:
+        """Starts loading the caches in the background."""
         for group in self._groups:
             if group.cache:
                 group.cache.fill(group.ahead, self._budget, fillers)
+
+    def open(
+        self, shares: Sequence[Share], epochs: int | None, fillers: Executor | None
+    ) -> Callable[[np.ndarray], list[Draw]]:
+        """Returns the function that turns a batch's rows of `Run.at` into its draws."""
+        streams = {number: BlockStream(plan, shares[number], epochs, fillers) for number, plan in self.plans.items()}
 
         def draws(batch: np.ndarray) -> list[Draw]:
             members, epoch, within, windows = batch.T
