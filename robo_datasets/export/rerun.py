@@ -158,9 +158,9 @@ class _Entry(msgspec.Struct, kw_only=True):
     robot: str | None
     rate_hz: float | None
     cameras: list[str]
-    state_width: int
+    state_width: int  # With no `observation/state`, that of every observed vector.
     action_width: int
-    total_episodes: int
+    total_episodes: int  # In the dataset, exported or not.
     folder: Annotated[str, msgspec.Meta(pattern=r"^[\w-]+\Z")]
     dataset_folder: str
     build: str  # Changes whenever the recordings would.

@@ -1,4 +1,8 @@
-"""Exports episodes as one robomimic HDF5 file."""
+"""Exports episodes as one robomimic HDF5 file.
+
+`action` is a hard link to `actions`, for code that follows Diffusion Policy. `data` has the attributes `total` and
+`env_args`, with the name, rate and robot. Splits other than the held-out one keep their names under `mask`.
+"""
 
 import json
 from collections import Counter
