@@ -144,7 +144,7 @@ def _duplicates(survey: Survey) -> Iterator[Finding]:
 
 
 def _identical(survey: Survey) -> Iterator[list[int]]:
-    """Yields groups of episodes with equal numbers and equal sampled frames, which are compared as stored."""
+    """Yields groups of episodes with equal numbers and equal sampled frames. Only video is decoded for that."""
     dataset = survey.dataset
     cameras = roles.cameras(dataset)
     if not cameras and not any(map(roles.is_signal, roles.numbers(dataset))):
@@ -153,8 +153,14 @@ def _identical(survey: Survey) -> Iterator[list[int]]:
     alike = [(group[0], episode) for group in survey.alike for episode in group]
     for first, episode in progress.bar("Duplicates", total=len(alike), unit="episodes", over=alike):
         steps = roles.spread(int(dataset.lengths[episode]), camera_faults.FRAMES_PER_EPISODE)
-        fetched = dataset.fetch([(episode, camera.name, step, step + 1) for camera in cameras for step in steps])
-        digest = hashlib.sha256(b"".join(data for runs in fetched for data, *_ in runs))
+        digest = hashlib.sha256()
+        for camera in cameras:
+            if dataset.has_files(camera.name):
+                fetched = dataset.fetch([(episode, camera.name, step, step + 1) for step in steps])
+                digest.update(b"".join(data for runs in fetched for data, *_ in runs))
+            else:
+                for frame in roles.frames(dataset, episode, camera, steps):
+                    digest.update(frame.tobytes())
         by_frames[first, digest.digest()].append(episode)
     yield from (group for group in by_frames.values() if len(group) > 1)
 
