@@ -73,7 +73,8 @@ def test_wider_statistics_are_cut_and_extra_columns_pass_back(stats):
 
 def test_a_mask_need_not_cover_the_zero_padding_of_a_file(tmp_path):
     stats = load(tmp_path, actions={"mean": [1, 1, 0, 0], "std": [1, 1, 0, 0]})
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         normalize = rd.Normalize(stats, mask=[True, False])
     assert normalize({"action": [1, 5]})["action"].tolist() == [0, 5]
 
@@ -87,7 +88,8 @@ def test_constant_and_blip_dimensions_stay_finite_and_are_named(tmp_path, mode):
         result = rd.Normalize(stats, ["action"], mode=mode)({"action": action})["action"]
     assert np.isfinite(result).all()
     assert (result[:, 1] == (0 if mode == "zscore" else -1)).all()
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         rd.Normalize(stats, ["action"], mode=mode, mask=[True, False, False])
         assert np.abs(rd.Normalize(stats, ["action"], mode=mode, clip=2)({"action": action})["action"]).max() <= 2
 

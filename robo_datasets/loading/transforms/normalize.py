@@ -33,14 +33,15 @@ class _Scale:
 class Normalize:
     """Scales the trailing axes of each field, so it takes a step, a window or a batch.
 
-    Statistics wider than the data are cut to fit. Results are float32, unless the input is float64.
+    Statistics wider than the data are cut to fit, which suits older openpi files that are padded to 32. Results are
+    float32, unless the input is float64. A constant dimension becomes 0 under "zscore", and otherwise -1.
 
     Args:
       stats: From `statistics` or `Statistics.load`.
       fields: Those to scale; by default every field of `stats`.
       mode: "zscore" is (x - mean) / (std + 1e-6). "quantile" maps q01..q99, and "minmax" min..max, to -1..1.
       mask: A boolean for each dimension, or a dict of those by field. Where it is False, values pass through.
-      clip: Limits scaled values to -clip..clip, or to a (low, high) pair. `inverse` cannot undo that.
+      clip: Limits scaled values to -clip..clip, or to a (low, high) pair. True is 1. `inverse` cannot undo that.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Normalize:
 
     def _forward(self, name: str, values: np.ndarray) -> np.ndarray:
         scale = self._fitted(name, values.shape, widen=False)
-        result = (values - scale.origin) / scale.spread
+        result = (values.astype(np.float64) - scale.origin) / scale.spread
         if self._mode != "zscore":
             result = result * 2 - 1
         if self._bounds:
@@ -91,7 +92,8 @@ class Normalize:
 
     def _backward(self, name: str, values: np.ndarray) -> np.ndarray:
         scale = self._fitted(name, values.shape, widen=True)
-        unit = values if self._mode == "zscore" else (values + np.float64(1)) / 2
+        exact = values.astype(np.float64)  # NumPy 1 would otherwise work in float32 beside a scalar.
+        unit = exact if self._mode == "zscore" else (exact + 1) / 2
         return _merged(scale, unit * scale.spread + scale.origin, values)
 
     def _fitted(self, name: str, shape: tuple[int, ...], *, widen: bool) -> _Scale:
