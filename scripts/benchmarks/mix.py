@@ -99,3 +99,8 @@ def run(bench: Bench) -> None:
         labels = f"10 members, {label}", f"1,000 members, {label}"
         ratio = _compare(bench, labels, partial(take, members=10), partial(take, members=1000))
         bench.target("  times as long", 1 / ratio, at_most=3)
+    # Without a cache, each member in a batch costs a round of file access, which such small frames do not hide.
+    take = partial(measure, load, folder=small, size=None, seconds=2, memory_budget=0)
+    labels = "10 members, 16x16 cameras, uncached", "1,000 members, 16x16 cameras, uncached"
+    ratio = _compare(bench, labels, partial(take, members=10), partial(take, members=1000))
+    bench.row("  times as long", f"{1 / ratio:.2f}")
