@@ -7,15 +7,17 @@ from setuptools import find_packages, setup
 EXTRAS = {
     "dask": ["dask[distributed]>=2026.11"],
     "gcs": ["gcsfs>=2026.12"],
+    "hf": ["torch>=2.4", "transformers>=4.45"],
     "record": ["gymnasium[box2d]>=1.4"],
     "rerun": ["rerun-sdk>=0.47"],
+    "ros": ["rosbags>=0.11.9", "mcap>=1.6", "lz4>=4.4", "zstandard>=0.23", "pyyaml>=6"],
     "s3": ["s3fs>=2026.9"],
 }
 DEVELOPMENT = ["mypy>=2.5", "pytest>=9.2", "pytest-xdist>=3.9", "ruff>=0.17"]
 
 setup(
     name="robo_datasets",
-    version="1.0.0",
+    version="2.0.0",
     description="Robot-learning datasets as verified, ordinary RLDS, with a loader that shuffles globally.",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -31,7 +33,7 @@ setup(
         "fsspec>=2026.9",
         "google-crc32c>=1.9",
         "h5py>=3.14",
-        "huggingface_hub>=2.8",
+        "huggingface_hub>=1.2",
         "imagecodecs>=2026.3",
         "importlib_resources>=7.1",  # This and mlcroissant: the `tfds` command needs them but does not say so.
         "loky>=3.7",

@@ -6,53 +6,56 @@ from typing import TYPE_CHECKING, Any
 from robo_datasets import registry
 
 if TYPE_CHECKING:
-    from robo_datasets.building.api import build as build
-    from robo_datasets.building.builder import Builder as Builder
-    from robo_datasets.building.latents import encode as encode
-    from robo_datasets.checking.summary import info as info
-    from robo_datasets.checking.verification import verify as verify
-    from robo_datasets.errors import Error as Error
-    from robo_datasets.loading.batching.batches import batches as batches
-    from robo_datasets.loading.batching.mix import mix as mix
-    from robo_datasets.loading.episodes import episodes as episodes
-    from robo_datasets.loading.statistics import Statistics as Statistics
-    from robo_datasets.loading.statistics import statistics as statistics
-    from robo_datasets.loading.transforms.normalize import Normalize as Normalize
-    from robo_datasets.loading.transforms.pack import Pack as Pack
-    from robo_datasets.loading.transforms.resize import Resize as Resize
-    from robo_datasets.loading.window_dataset import window_dataset as window_dataset
-    from robo_datasets.loading.windows import windows as windows
-    from robo_datasets.sources.episode import Column as Column
-    from robo_datasets.sources.episode import EpisodeRef as EpisodeRef
-    from robo_datasets.sources.episode import LeftOut as LeftOut
+    from robo_datasets.building.api import build
+    from robo_datasets.building.builder import Builder
+    from robo_datasets.building.latents import encode
+    from robo_datasets.checking.summary import info
+    from robo_datasets.checking.verification import verify
+    from robo_datasets.editing.episode import Column, LeftOut, take
+    from robo_datasets.editing.frames import Frames
+    from robo_datasets.errors import Error
+    from robo_datasets.loading.batching.batches import Batches, batches
+    from robo_datasets.loading.batching.mix import Mix, mix
+    from robo_datasets.loading.episodes import Episodes, episodes
+    from robo_datasets.loading.layout import Goal
+    from robo_datasets.loading.statistics import Statistics, statistics
+    from robo_datasets.loading.transforms.chain import Transform
+    from robo_datasets.loading.transforms.normalize import Normalize
+    from robo_datasets.loading.transforms.pack import Pack
+    from robo_datasets.loading.transforms.rename import Rename
+    from robo_datasets.loading.transforms.resize import Resize
+    from robo_datasets.loading.window_dataset import window_dataset
+    from robo_datasets.loading.windows import Windows, windows
+    from robo_datasets.sources.source import EpisodeRef, Facts, Source
+
+__version__ = "2.0.0"
 
 # Each name loads on first use, so that a program pays only for the libraries that it needs.
-_EXPORTS = {
-    "Batches": "loading.batching.batches",
-    "Episodes": "loading.episodes",
-    "Mix": "loading.batching.mix",
-    "Windows": "loading.windows",
-    "Builder": "building.builder",
-    "Column": "sources.episode",
-    "EpisodeRef": "sources.episode",
-    "Error": "errors",
-    "LeftOut": "sources.episode",
-    "Normalize": "loading.transforms.normalize",
-    "Pack": "loading.transforms.pack",
-    "Resize": "loading.transforms.resize",
-    "Statistics": "loading.statistics",
-    "batches": "loading.batching.batches",
-    "build": "building.api",
-    "encode": "building.latents",
-    "episodes": "loading.episodes",
-    "info": "checking.summary",
-    "mix": "loading.batching.mix",
-    "statistics": "loading.statistics",
-    "verify": "checking.verification",
-    "window_dataset": "loading.window_dataset",
-    "windows": "loading.windows",
+_MODULES = {
+    "building.api": ["build"],
+    "building.builder": ["Builder"],
+    "building.latents": ["encode"],
+    "checking.summary": ["info"],
+    "checking.verification": ["verify"],
+    "editing.episode": ["Column", "LeftOut", "take"],
+    "editing.frames": ["Frames"],
+    "errors": ["Error"],
+    "loading.batching.batches": ["Batches", "batches"],
+    "loading.batching.mix": ["Mix", "mix"],
+    "loading.episodes": ["Episodes", "episodes"],
+    "loading.layout": ["Goal"],
+    "loading.statistics": ["Statistics", "statistics"],
+    "loading.transforms.chain": ["Transform"],
+    "loading.transforms.normalize": ["Normalize"],
+    "loading.transforms.pack": ["Pack"],
+    "loading.transforms.rename": ["Rename"],
+    "loading.transforms.resize": ["Resize"],
+    "loading.window_dataset": ["window_dataset"],
+    "loading.windows": ["Windows", "windows"],
+    "sources.source": ["EpisodeRef", "Facts", "Source"],
 }
-__all__ = list(_EXPORTS)
+_EXPORTS = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_EXPORTS)
 
 registry.register()
 

@@ -1,9 +1,23 @@
 """The errors that a user can act on, and the phrases that they share."""
 
+import contextlib
 import difflib
+import functools
 import importlib
-from collections.abc import Iterable, Sequence
+import inspect
+import os
+import re
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Quoted text, commands and tracebacks are passed over. A flag may be followed by a value such as 0:3 or NAME.
+_FLAG = re.compile(
+    r"`[^`]*`|(?<!\w)'[^'\n]*'|^    .*|(?<![^\s(])--([a-z][a-z-]*)(?: ([A-Z\d][\w:,=]*(?<![,:])|video\b))?", re.M
+)
 
 
 class Error(ValueError):
@@ -12,6 +26,10 @@ class Error(ValueError):
 
 class SetupError(Error):
     """A fault of the request, machine or network, not of one episode: `skip_bad` never passes over it."""
+
+
+class NotBuilt(SetupError, LookupError):
+    """No dataset of that name is there."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str], *, where: str = "") -> SetupError:
@@ -48,3 +66,46 @@ def import_extra(module: str, *, extra: str) -> ModuleType:
         raise SetupError(
             f'This needs the [{extra}] extra ({error}). In the robo_datasets checkout, run: pip install ".[{extra}]"'
         ) from error
+
+
+def names_keywords(function: F) -> F:
+    """Messages name options as flags. In the errors of this public function, its own become keywords."""
+    parameters = inspect.signature(function).parameters
+
+    def keyword(match: re.Match[str]) -> str:
+        flag, value = (match[1] or "").replace("-", "_"), match[2]
+        name = next((name for name in (flag, flag + "s") if flag and name in parameters), None)
+        if name is None:
+            return match[0]
+        if match.string.startswith((" is ", " was ", " has ", " names ", " makes ", " finds "), match.end()):
+            return name
+        if parameters[name].default is False:
+            return f"{name}=True" + (f" {value}" if value else "")
+        return f"{name}=" + ("" if not value else value if value.isdecimal() or not value[0].isdigit() else repr(value))
+
+    @functools.wraps(function)
+    def public(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return function(*arguments, **keywords)
+        except Error as error:
+            error.args = (_FLAG.sub(keyword, str(error)),)
+            raise
+
+    return cast(F, public)
+
+
+@contextlib.contextmanager
+def in_user_code(function: object) -> Iterator[None]:
+    """Adds to a fault of a user's function the part of the traceback that is theirs."""
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:
+        ours = (os.path.dirname(__file__), contextlib.__file__)
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+        name = getattr(function, "__qualname__", type(function).__qualname__)
+        if not frames or "\nTraceback" in str(error):
+            raise
+        lines = "".join(traceback.format_list(frames))
+        raise Error(f"{name} failed.\nTraceback (most recent call last):\n{lines}{describe(error)}\n") from error

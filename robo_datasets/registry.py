@@ -25,6 +25,7 @@ class _Provider:
 
 def register() -> None:
     tfds.core.add_dataset_builder_provider(_Provider(), index=0)
+    importlib.import_module("robo_datasets.loading.data_source").install()
 
 
 def own_or_imported(name: str) -> Any | None:

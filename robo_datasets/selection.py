@@ -3,7 +3,8 @@
 import dataclasses
 import operator
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,30 +12,45 @@ from robo_datasets.errors import SetupError, counted, unknown
 
 EpisodeChoice = str | int | Iterable[int]
 
+_OF_MASK = " of a mask of "
+
 
 @dataclasses.dataclass(frozen=True)
 class EpisodeRanges:
     """A set of `episode_index` values, as half-open ranges. A stop of None runs to the last episode."""
 
     ranges: tuple[tuple[int, int | None], ...]
+    mask_length: int | None = None  # Set where they came as a mask, and may count positions instead.
 
     @classmethod
     def parse(cls, choice: EpisodeChoice) -> "EpisodeRanges":
-        """Reads text such as "0:3,7,100:", one number, or any iterable of numbers."""
+        """Reads text such as "0:3,7,100:", one number, any iterable of numbers, or a mask."""
         if isinstance(choice, str):
-            ranges = [_parse_range(part) for part in choice.split(",")]
+            text, _, mask_length = choice.partition(_OF_MASK)
+            ranges, length = [_parse_range(part) for part in text.split(",")], int(mask_length) if mask_length else None
         else:
-            numbers = map(operator.index, choice if isinstance(choice, Iterable) else [choice])
+            numbers, length = _numbers(choice)
             ranges = [(number, number + 1) for number in numbers]
         if not ranges or any(start < 0 or (stop is not None and stop <= start) for start, stop in ranges):
             raise SetupError(f"episodes={choice!r} is empty or negative. Give indices from 0, as in 0:3,7.")
-        return cls(tuple(sorted(set(ranges), key=lambda span: (span[0], span[1] or 0))))
+        return cls(tuple(sorted(set(ranges), key=lambda span: (span[0], span[1] or 0))), length)
 
     def mask(self, indices: np.ndarray, *, where: str) -> np.ndarray:
         """Marks the chosen entries of the ascending `indices`.
 
-        A range may reach past them, as a slice may, but each range and single number must find an episode.
+        A range may reach past them, as a slice may, but each range and single number must find an episode. A mask
+        has an entry for each of them, or for every index from 0.
         """
+        if self.mask_length == len(indices):
+            indices = np.arange(len(indices))
+        elif self.mask_length is not None:
+            if len(indices) and self.mask_length <= indices[-1]:
+                raise SetupError(
+                    f"The mask has {self.mask_length:,} entries, and {where} has {counted(len(indices), 'episode')}."
+                )
+            marked: np.ndarray = np.isin(indices, np.concatenate([np.arange(a, b or 0) for a, b in self.ranges]))
+            if marked.any():
+                return marked
         chosen = np.zeros(len(indices), bool)
         for start, stop in self.ranges:
             first, last = np.searchsorted(indices, [min(start, 2**62), min(stop or 2**62, 2**62)])
@@ -56,7 +72,19 @@ class EpisodeRanges:
                 merged.append((start, stop))
             else:
                 merged[-1] = (merged[-1][0], None if last is None or stop is None else max(last, stop))
-        return ",".join(str(start) if stop == start + 1 else f"{start}:{stop or ''}" for start, stop in merged)
+        text = ",".join(str(start) if stop == start + 1 else f"{start}:{stop or ''}" for start, stop in merged)
+        return text if self.mask_length is None else f"{text}{_OF_MASK}{self.mask_length}"
+
+
+def _numbers(choice: Any) -> tuple[list[int], int | None]:
+    """Returns the chosen numbers, and the length of the mask if it is one."""
+    values = [] if isinstance(choice, Mapping) else list(choice) if np.iterable(choice) else [choice]
+    is_flag = [isinstance(value, bool | np.bool_) for value in values]
+    if values and all(is_flag) and np.iterable(choice):
+        return np.flatnonzero(values).tolist(), len(values)
+    if isinstance(choice, Mapping) or any(is_flag) or not all(hasattr(value, "__index__") for value in values):
+        raise SetupError(f"Cannot read {choice!r:.80} as episodes. Give indices, a mask, or text such as 0:3,7.")
+    return list(map(operator.index, values)), None
 
 
 def _parse_range(text: str) -> tuple[int, int | None]:

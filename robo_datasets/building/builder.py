@@ -1,36 +1,63 @@
 """The base class of every dataset: a TFDS builder whose building is ours."""
 
+import dataclasses
 import functools
 import os
 import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import fsspec
 import tensorflow_datasets as tfds
 from etils.epath import gpath
+from google.protobuf import json_format
 
 from robo_datasets import files, registry
-from robo_datasets.building import engine
-from robo_datasets.building.options import BuildOptions, Execution
+from robo_datasets.building import code_identity, engine
+from robo_datasets.building.convert.reading import needs_source
 from robo_datasets.building.output.workspace import Target
-from robo_datasets.building.recipe import Recipe
-from robo_datasets.errors import Error, SetupError, import_extra
+from robo_datasets.editing.episode import Episode
+from robo_datasets.errors import Error, SetupError, describe, import_extra
+from robo_datasets.options import Execution, Options
+from robo_datasets.sources import detect
+from robo_datasets.sources.source import EpisodeRef, Facts, Source
 from robo_datasets.store import features
 from robo_datasets.store.fields import FLAGS, IDENTITY, METADATA
 from robo_datasets.store.manifest import DATASET_INFO
 
 _CACHED = ("info", "_example_specs")
+_FACTS = ("RATE_HZ", "ROBOT", "LICENSE", "CITATION", "DESCRIPTION", "HOMEPAGE")
+# What TFDS lets a caller ask for and a build cannot do, with the remedy.
+_REFUSED = {
+    "min_shard_size": "Give --num_shards",
+    "max_shard_size": "Give --num_shards in place of --max_shard_size_mb",
+    "ignore_duplicates": "Give each episode an id of its own",
+    "nondeterministic_order": "Leave it out: no shuffle is run, so the order costs nothing",
+}
 
 
-class Builder(Recipe, tfds.core.dataset_builder.FileReaderBuilder, skip_registration=True):  # type: ignore[call-arg]
-    """Subclass it with `list_episodes` and `read_episode`. Defining `MyRobot` registers the dataset `my_robot`."""
+class Builder(Source, tfds.core.dataset_builder.FileReaderBuilder, skip_registration=True):  # type: ignore[call-arg]
+    """A `Source` that TFDS knows by name: defining `MyRobot` registers the dataset `my_robot`.
+
+    Write `list_episodes` and `read_episode`. Or reuse a built-in reader, which is what these two do by default: that of
+    FORMAT, or else of whichever format the source has. The facts that the class leaves unset then come from it.
+    """
 
     VERSION = "1.0.0"
+    RATE_HZ: float | None = None
+    ROBOT: str | None = None
+    DESCRIPTION: str | None = None
+    HOMEPAGE: str | None = None
+    CITATION: str | None = None
+    LICENSE: str | None = None
+    CONVENTIONS: Mapping[str, str] = {}
+
+    reader: Source  # Set by the default `list_episodes`.
 
     def __init_subclass__(cls, skip_registration: bool = False, **keywords: Any) -> None:
         name = cls.__dict__.get("name") or tfds.core.naming.camelcase_to_snakecase(cls.__name__)
         # Our own datasets reach TFDS through the registry's provider, under whichever module name they are imported.
-        is_ours = cls.__module__.startswith(("robo_datasets.", *(f"{own}.{own}_" for own in registry.DATASETS)))
+        is_ours = code_identity.is_ours(cls.__module__)
         if not (skip_registration or is_ours) and (name in registry.DATASETS or registry.belongs_to_tfds(name)):
             raise SetupError(f"The dataset name {name!r} is taken by TFDS or robo_datasets. Rename {cls.__name__}.")
         super().__init_subclass__(skip_registration=skip_registration or is_ours, **keywords)
@@ -38,7 +65,45 @@ class Builder(Recipe, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
     def __init__(self, *, data_dir: files.Location | None = None, **keywords: Any) -> None:
         if str(data_dir or os.environ.get("TFDS_DATA_DIR")).startswith("s3://"):
             _open_s3_without_tensorflow()
-        super().__init__(data_dir=data_dir and str(files.path(data_dir)), **keywords)
+        own = set(vars(self))
+        try:
+            super().__init__(data_dir=data_dir and str(files.path(data_dir)), **keywords)
+        except json_format.ParseError as error:
+            raise _damaged(self.data_dir, error) from error
+        self.notes: list[str] = []  # Append a warning about the whole source to have it in the report.
+        self._not_own = {*vars(self), *_CACHED} - own
+
+    def list_episodes(self, source: Any) -> Iterable[EpisodeRef]:
+        if source is None:
+            raise needs_source(self.name)
+        self._reader_location = files.path(source)
+        self.reader = (detect.named(self.FORMAT) if self.FORMAT else detect.format_of(self._reader_location))()
+        self.reader.options = self.options
+        return self.reader.list_episodes(self._reader_location)
+
+    def read_episode(self, episode: EpisodeRef) -> Episode | None:
+        return self.reader.read_episode(episode)
+
+    def own_fingerprint(self, episode: EpisodeRef) -> str | None:
+        return reader.own_fingerprint(episode) if (reader := self._reader()) else episode.fingerprint
+
+    def announce(self, episodes: Sequence[EpisodeRef]) -> str | None:
+        return reader.announce(episodes) if (reader := self._reader()) else None
+
+    @functools.cached_property
+    def _settings(self) -> list[str]:
+        """Names the attributes that were set on the instance before it first listed."""
+        return sorted(vars(self).keys() - self._not_own - {"_not_own", "options"})
+
+    @property
+    def facts(self) -> Facts:
+        found = reader.facts if (reader := self._reader()) else Facts()
+        own = {name.lower(): getattr(self, name) for name in _FACTS if getattr(self, name)}
+        conventions, notes = {**found.conventions, **self.CONVENTIONS}, [*found.notes, *self.notes]
+        return dataclasses.replace(found, **own, conventions=conventions, notes=notes)
+
+    def _reader(self) -> Source | None:
+        return self.reader if hasattr(self, "_reader_location") else None
 
     def __getstate__(self) -> dict[str, Any]:
         # TFDS would construct the builder anew on each worker, losing what `list_episodes` learned.
@@ -54,12 +119,15 @@ class Builder(Recipe, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
 
     def is_prepared(self) -> bool:
         """As TFDS's, without its warning for a dataset that is simply not built yet."""
-        return bool((self.data_path / DATASET_INFO).exists())
+        return (files.path(self.data_dir) / DATASET_INFO).is_file()
 
     def _info(self) -> tfds.core.DatasetInfo:
         if self.is_prepared():
             info = tfds.core.DatasetInfo(builder=self)  # Anything declared here would beat what is stored.
-            info.read_from_directory(self.data_dir)
+            try:
+                info.read_from_directory(self.data_dir)
+            except (json_format.ParseError, ValueError, KeyError) as error:
+                raise _damaged(self.data_dir, error) from error
             return info
         steps = {name: value for name, value in self.FEATURES.items() if not name.startswith(METADATA)}
         metadata = {name.removeprefix(METADATA): value for name, value in self.FEATURES.items() if name not in steps}
@@ -87,16 +155,27 @@ class Builder(Recipe, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
 
         This replaces TFDS's method, which takes any existing folder for a finished dataset and cannot resume.
         """
+        try:
+            print(engine.build(self._request(download_dir, download_config, file_format)))
+        except Error as error:
+            if _is_tfds_command():
+                raise SystemExit(f"Error: {error}") from error  # It would print a traceback.
+            raise
+        self._forget_info()
+
+    def _request(self, download_dir: files.Location | None, download_config: Any, file_format: Any) -> engine.Request:
         config = download_config or tfds.download.DownloadConfig()
         if tfds.core.FileFormat.from_value(file_format or self.info.file_format or "tfrecord").value != "tfrecord":
             raise SetupError("RLDS is stored as TFRecords. Leave the file format unset.")
         if config.download_mode == tfds.download.GenerateMode.UPDATE_DATASET_INFO:
             raise SetupError("The metadata is written with the data. Build again with --overwrite to update it.")
-        request = engine.Request(
-            recipe=self,
+        for key, remedy in _REFUSED.items():
+            if getattr(config, key, None) != getattr(tfds.download.DownloadConfig(), key, None):
+                raise SetupError(f"{key} has no effect on this builder. {remedy}.")
+        return engine.Request(
+            sources=[(self, config.manual_dir)],
             target=Target(files.path(self.data_dir_root), self.name, self.builder_config_name, str(self.version)),
-            source=config.manual_dir,
-            options=BuildOptions.parse(
+            options=Options.parse(
                 # Zero is TFDS's way to ask for no examples; the nearest that we can store is one.
                 max_examples_per_split=1 if config.max_examples_per_split == 0 else config.max_examples_per_split,
                 num_shards=config.num_shards,
@@ -106,13 +185,6 @@ class Builder(Recipe, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
             overwrite=config.download_mode.overwrite_dataset,
             accept_any=download_config is None,
         )
-        try:
-            print(engine.build(request))
-        except Error as error:
-            if _is_tfds_command():
-                raise SystemExit(f"Error: {error}") from error  # It would print a traceback.
-            raise
-        self._forget_info()
 
     def _forget_info(self) -> None:
         for key in _CACHED:
@@ -126,6 +198,14 @@ class Builder(Recipe, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
 
     def _origin(self) -> dict[str, str]:
         return {"builder": f"{self.name}/{self.builder_config_name}" if self.builder_config else self.name}
+
+
+def _damaged(folder: object, error: Exception) -> BaseException:
+    message = (
+        f"The {DATASET_INFO} or features.json in {folder} is damaged ({describe(error)[:200]}). Copy the dataset "
+        "again, or rebuild it with `robo-datasets build` and --overwrite."
+    )
+    return SystemExit(f"Error: {message}") if _is_tfds_command() else SetupError(message)
 
 
 def _is_tfds_command() -> bool:

@@ -10,20 +10,61 @@ import hashlib
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
+from robo_datasets import registry
+from robo_datasets.options import Named, Options
+
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, PurePath, np.generic, np.dtype)
+_CHANGERS = ("append", "add", "extend", "update", "setdefault", "insert", "pop", "remove", "discard", "clear")
+_seen: dict[str, tuple[Named, ...]] = {}
 
 
-def digest(function: object, *, code_only: bool = False) -> str:
+def of(source: Any, options: Options) -> dict[str, str]:
+    """Returns, for the manifest, the hash of a user's builder and of the transforms. Our own code has none."""
+    code = {}
+    if not is_ours(type(source).__module__):
+        settings = {name: vars(source).get(name) for name in getattr(source, "_settings", ())}
+        code["builder"] = _stamped([type(source), settings])
+    if options.transform:
+        code["transform"] = of_transforms(options.transform)
+        _seen[code["transform"]] = options.transform
+    return code
+
+
+def of_transforms(transforms: Sequence[Named]) -> str:
+    """A transform may state its own `identity`, in place of its code."""
+    return _stamped([getattr(each.function, "identity", each.function) for each in transforms])
+
+
+def seen_transforms(code: str | None) -> tuple[Named, ...] | None:
+    """Returns the transforms with this hash if this process has built with them: a notebook's cannot be imported."""
+    return _seen.get(code or "")
+
+
+def differs(recorded: str | None, now: str | None) -> bool:
+    """A hash that is absent, or made by another Python, shows no difference."""
+    return bool(recorded and now and recorded.partition(" ")[0] == now.partition(" ")[0] and recorded != now)
+
+
+def is_ours(module: str) -> bool:
+    """`tfds build robo_datasets/pusht` imports our builder as `pusht.…`."""
+    return module.startswith(("robo_datasets.", *(f"{name}.{name}_" for name in registry.DATASETS)))
+
+
+def _stamped(code: object) -> str:
+    return f"{sys.version_info[0]}.{sys.version_info[1]} {digest(code)[:32]}"
+
+
+def digest(function: object) -> str:
     """Follows closures, defaults, globals and attributes as far as libraries, and takes the weights of their models.
 
-    With `code_only`, a function's variables are passed over, unless they hold further code.
+    A variable that the code itself changes, such as a cache or a log, is passed over.
     """
     result = hashlib.sha256()
     seen: dict[int, tuple[int, object]] = {}  # Holds each object, so that no other can take its id.
@@ -32,15 +73,14 @@ def digest(function: object, *, code_only: bool = False) -> str:
         value = pending.pop()
         if isinstance(value, _PLAIN):
             result.update(repr(value).encode())
-        elif id(value) in seen:
-            result.update(f"<same as {seen[id(value)][0]}>".encode())
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
             result.update(f"{value.dtype}{value.shape}".encode() + value.tobytes())
+        elif id(value) in seen:
+            result.update(f"<same as {seen[id(value)][0]}>".encode())
         else:
-            seen[id(value)] = len(seen), value
+            if not isinstance(value, tuple | frozenset):  # Whether equal constants are one object varies by process.
+                seen[id(value)] = len(seen), value
             parts = list(_parts(value))
-            if code_only and isinstance(value, types.FunctionType):
-                parts = [part for part in parts if isinstance(part, types.CodeType | types.FunctionType | type)]
             result.update(f"<{type(value).__name__} of {len(parts)}>".encode())
             pending += parts
     return result.hexdigest()
@@ -51,11 +91,14 @@ def _parts(value: Any) -> Iterator[object]:
         yield from (value.co_code, *value.co_names, *value.co_consts)
     elif isinstance(value, types.FunctionType):
         yield value.__code__
-        yield from (value.__defaults__, value.__kwdefaults__, *_closure(value))
+        changed = _changed([value.__code__])
+        yield from (value.__defaults__, value.__kwdefaults__, *_closure(value, changed))
         if not _in_library(value.__module__):
-            yield from _globals(value)
+            yield from _globals(value, changed)
     elif isinstance(value, types.MethodType):
         yield from (value.__func__, value.__self__)
+    elif isinstance(value, staticmethod | classmethod | property | functools.cached_property):
+        yield from (getattr(value, name, None) for name in ("__func__", "fget", "func"))
     elif isinstance(value, functools.partial):
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, types.ModuleType):
@@ -63,7 +106,7 @@ def _parts(value: Any) -> Iterator[object]:
     elif isinstance(value, type):
         yield value.__qualname__
         if not _in_library(value.__module__):
-            yield from (*value.__bases__, *_methods(value))
+            yield from (*value.__bases__, *_members(value))
     elif isinstance(value, Mapping):
         yield from (part for item in value.items() for part in item)
     elif isinstance(value, list | tuple | np.ndarray):
@@ -90,24 +133,55 @@ def _state(value: Any) -> Iterator[object]:
         yield value.__wrapped__
     else:
         attributes, is_own = getattr(value, "__dict__", {}), not _in_library(kind.__module__)
-        yield {name: held for name, held in attributes.items() if is_own or isinstance(held, np.ndarray)}
+        changed = _changed_by_methods(kind) if is_own else ()
+        yield {
+            k: held for k, held in attributes.items() if (is_own or isinstance(held, np.ndarray)) and k not in changed
+        }
 
 
-def _closure(function: types.FunctionType) -> Iterator[object]:
-    for cell in function.__closure__ or ():
-        if cell != types.CellType():  # A variable that is not yet assigned has no contents.
+def _closure(function: types.FunctionType, changed: Collection[str]) -> Iterator[object]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if name not in changed and cell != types.CellType():  # A variable that is not yet assigned has no contents.
             yield cell.cell_contents
 
 
-def _methods(kind: type) -> list[object]:
-    return [member for member in vars(kind).values() if isinstance(member, types.FunctionType)]
+def _members(kind: type) -> list[object]:
+    """Returns a class's methods and constants, without what Python and TFDS keep there."""
+    changed = _changed_by_methods(kind)
+    members = ((name, member) for name, member in vars(kind).items() if name not in changed)
+    return [
+        (name, member)
+        for name, member in members
+        if isinstance(member, types.FunctionType)
+        or not name.startswith(("__", "_abc_", "builder_configs", "code_path"))
+    ]
 
 
-def _globals(function: types.FunctionType) -> Iterator[object]:
+def _changed_by_methods(kind: type) -> set[str]:
+    methods = (each for name, each in vars(kind).items() if isinstance(each, types.FunctionType) and name != "__init__")
+    return _changed(method.__code__ for method in methods)
+
+
+def _changed(codes: Iterable[types.CodeType]) -> set[str]:
+    """Names the variables that this code plainly changes, as in `reads.append(x)` or `cache[key] = x`."""
+    names = set()
+    for code in codes:
+        steps = list(_instructions(code))
+        for step, after, later in zip(steps, steps[1:], [*steps[2:], *steps[:1]], strict=False):
+            is_load = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
+            is_call = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _CHANGERS
+            if step.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR") or (
+                is_load and (is_call or later.opname == "STORE_SUBSCR")
+            ):
+                names.add(step.argval)
+    return names
+
+
+def _globals(function: types.FunctionType, changed: Collection[str]) -> Iterator[object]:
     """Yields the globals that the function uses, and what it may take from those that are the user's modules."""
     instructions = list(_instructions(function.__code__))
     attributes = [each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD")]
-    for name in (each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
+    for name in (each.argval for each in instructions if each.opname == "LOAD_GLOBAL" and each.argval not in changed):
         yield (value := function.__globals__.get(name))
         if isinstance(value, types.ModuleType) and not _in_library(value.__name__):
             yield from map(vars(value).get, attributes)

@@ -1,188 +1,186 @@
 """A build from end to end: list, plan, write what is missing, publish."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from upath import UPath
-
 from robo_datasets import files, progress
+from robo_datasets.building import existing, growth
 from robo_datasets.building.convert import listing as listings
 from robo_datasets.building.convert import plan as plans
+from robo_datasets.building.convert.listing import Listing
+from robo_datasets.building.convert.reading import Reading
 from robo_datasets.building.convert.shard import ShardWriter
-from robo_datasets.building.options import BuildOptions, Execution, flag
 from robo_datasets.building.output import publish
 from robo_datasets.building.output.workspace import Receipt, Target
-from robo_datasets.building.recipe import Recipe
 from robo_datasets.building.run import lock, pipeline
-from robo_datasets.errors import SetupError, counted
-from robo_datasets.store import manifest, report
+from robo_datasets.errors import SetupError, counted, listed
+from robo_datasets.options import Execution, Options
+from robo_datasets.sources.source import Source
+from robo_datasets.store import ledger, manifest, report
+from robo_datasets.store.dataset import Dataset
+
+_BRIEF_BYTES = 32 << 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
-    recipe: Recipe
+    sources: Sequence[tuple[Source | None, files.Location | None]]  # With None first, the format is detected.
     target: Target
-    source: files.Location | None
-    options: BuildOptions
+    options: Options
     execution: Execution
     downloads: Callable[[], Any]
     overwrite: bool = False
+    append: bool = False
     accept_any: bool = False  # With no source, whatever is built will do: a program only wants to load it.
+
+    def readings(self, options: Options) -> list[Reading]:
+        found = []
+        for source, location in self.sources:
+            if source is not None and location is None:
+                source.options = options
+                location = source.default_source(self.downloads)
+            found.append(Reading(source, location, options))
+        if len({reading.location for reading in found}) < len(found):
+            raise SetupError("A source is given twice. Give each once.")
+        return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What is to be written: a new dataset, or episodes to add to `base`."""
+
+    listing: Listing
+    holdings: Sequence[growth.Held]
+    base: Dataset | None = None
+    parts: Sequence[ledger.Part] = ()
+
+    @classmethod
+    def of(cls, request: Request) -> "Job":
+        if not (request.append and request.target.is_built):
+            readings = request.readings(request.options)
+            return cls(listings.of(readings, request.options), [growth.Held() for _ in readings])
+        base = existing.opened(request.target)
+        parts = ledger.read(base)
+        options = growth.options_for(parts, request.options, [place for _, place in request.sources], name=base.name)
+        return cls(*growth.lacking(base, parts, request.readings(options)), base, parts)
+
+    def plan(self, target: Target) -> plans.Plan:
+        return plans.make(self.listing, target.version, base=self.base.manifest if self.base else None)
+
+    def announcements(self) -> list[str]:
+        parts = ((reading, self.listing.of_part(part)) for part, reading in enumerate(self.listing.readings))
+        return [text for each, items in parts if items and (text := each.source.announce([i.ref for i in items]))]
 
 
 def build(request: Request) -> str:
-    """Builds the dataset unless it is already there, and returns the report."""
-    target = request.target
-    work = target.workspace.folder
-    overwrite = request.overwrite
+    """Builds the dataset, or appends to it, unless that is already done. Returns the report."""
+    target, work = request.target, request.target.workspace.folder
     just_published = False
     if publish.is_pending(target):
         with lock.held(work):
             just_published = publish.complete(target)
     if just_published:
         progress.say(f"Completed the publishing of {target.full_name}, which an earlier run had begun.")
+    if request.append:
+        with lock.held(work) as check_lock:  # From the start, since the job depends on what the dataset holds.
+            publish.complete(target)
+            job = Job.of(request)
+            if not job.listing.items:
+                return _nothing_to_add(job, target)
+            return _carry_out(request, job, _announced_plan(job, target), check_lock)
 
     unchanged = f"{target.full_name} is already built in {target.folder}; nothing to do."
-    if _is_built(target) and not overwrite and request.source is None:
+    source, location = request.sources[0]
+    if target.is_built and not request.overwrite and source is not None and location is None:
         # A default source is not fetched just to compare with it.
-        differences = _changed_options(target, request.options) or _changed_builder(target, request.recipe)
+        differences = existing.differences(target, Reading(source, None, request.options))
         if not request.accept_any:
-            _refuse(target, differences)
+            existing.refuse(target, differences)
         return " ".join([unchanged, *(f"Note that {difference}." for difference in differences)])
 
-    source = _source(request)
-    listing = listings.choose(request.recipe, source, request.options)
-    origin = manifest.Source(path=str(source or ""), fingerprint=listing.fingerprint(), **request.recipe._origin())
+    job = Job.of(request)
 
     def is_done() -> bool:
-        if not _is_built(target) or (overwrite and not just_published):
+        if not target.is_built or (request.overwrite and not just_published):
             return False
-        differences = _changed_options(target, request.options) or _changed_source(target, origin)
-        if not overwrite:
-            _refuse(target, differences)
+        differences = existing.differences(target, job.listing.readings[0], job.listing.fingerprint())
+        if not request.overwrite:
+            existing.refuse(target, differences)
         return not differences
 
     if is_done():
         return report.of_build(manifest.read(target.folder), target.folder) if just_published else unchanged
-    if announcement := request.recipe.announce(listing.refs):
-        progress.say(announcement)
-    plan = plans.make(request.recipe, listing, target.version)
+    plan = _announced_plan(job, target)
     with lock.held(work) as check_lock:
         just_published = publish.complete(target)  # Another build may have got further while this one waited.
-        if is_done():
-            return unchanged
-        try:
-            receipts = _write_shards(request, plan)
-        finally:
-            check_lock()  # Its loss is the cause of any other fault.
-        built = publish.publish(target, request.recipe, origin, listing, plan, receipts)
-    return report.of_build(built, target.folder)
+        return unchanged if is_done() else _carry_out(request, job, plan, check_lock)
 
 
-def dry_run(request: Request) -> str:
-    """Describes what `build` would make, from the listing and the first episode. Writes nothing."""
-
-    def no_downloads() -> None:
-        raise SetupError("A dry run downloads nothing, so it needs a copy of the source. Give it with --source.")
-
-    request = dataclasses.replace(request, downloads=no_downloads)
-    recipe, source = request.recipe, _source(request)
-    listing = listings.choose(recipe, source, request.options)
-    announcement = recipe.announce(listing.refs)
-    plan = plans.make(recipe, listing, request.target.version)
-    [(kind, origin)] = recipe._origin().items()
-    lines = [
-        f"Dry run of {request.target.full_name}: nothing is written.",
-        f"  source     {source}",
-        f"  {kind:<10} {origin}",
-    ]
-    for split in dict.fromkeys(shard.split for shard in plan.shards):
-        counts = [shard.count for shard in plan.shards if shard.split == split]
-        lines.append(f"  {split:<10} {counted(sum(counts), 'episode')} in {counted(len(counts), 'shard')}")
-    lines.append(f"  size       about {progress.size_text(plan.estimated_bytes)}, estimated from the first episode")
-    lines += report.field_lines(plan.spec.fields)
-    lines += report.note_lines([*listing.notes, *plan.first_notes], listing.skipped, episodes=1)
-    return "\n".join([*lines, *filter(None, [announcement])])
+def _announced_plan(job: Job, target: Target) -> plans.Plan:
+    for announcement in job.announcements():
+        progress.say(announcement)
+    return job.plan(target)
 
 
-def _source(request: Request) -> UPath | None:
-    location = request.source if request.source is not None else _default_source(request)
-    return None if location is None else files.canonical(location)
+def _nothing_to_add(job: Job, target: Target) -> str:
+    sources = listed([reading.name for reading in job.listing.readings])
+    heading = f"Nothing to add: {target.full_name} is already built from every chosen episode of {sources}."
+    return "\n".join([heading, *report.note_lines([], job.listing.skipped, 0)])
 
 
-def _default_source(request: Request) -> files.Location | None:
-    request.recipe.options, request.recipe.notes = request.options, []
-    return request.recipe.default_source(request.downloads)
+def _carry_out(request: Request, job: Job, plan: plans.Plan, check_lock: Callable[[], None]) -> str:
+    target, found = request.target, job.listing
+    is_brief = job.base is not None and plan.rough_bytes < _BRIEF_BYTES
+    try:
+        receipts = _write_shards(target, found, plan, dataclasses.replace(request.execution, brief=is_brief))
+    finally:
+        check_lock()  # Its loss is the cause of any other fault.
+    for part, reading in enumerate(found.readings):
+        items = found.of_part(part)
+        if rewritten := reading.rewritten([item.ref for item in items], [item.fingerprint for item in items]):
+            raise SetupError(
+                f"The files of {listed([ref.id for ref in rewritten])} ({rewritten[0].file or reading.name}) "
+                "changed while the build ran, so nothing was published. Run it again once they stay as they are."
+            )
+    dropped = {index for receipt in receipts for index in receipt.dropped}
+    skipped = {skip.episode_index for receipt in receipts for skip in receipt.skipped}
+    parts = growth.new_parts(found, job.holdings, dropped, skipped)
+    if job.base is None:
+        found.notes.extend(existing.changes_of_side(target, found.items))
+        return report.of_build(publish.publish(target, found, plan, receipts, parts), target.folder)
+    built = publish.publish(target, found, plan, receipts, parts, earlier=job.parts, base=job.base.manifest)
+    added = sum(receipt.shard.episodes for receipt in receipts)
+    return report.of_build(built, target.folder, done=f"Added {counted(added, 'episode')} to")
 
 
-def _write_shards(request: Request, plan: plans.Plan) -> list[Receipt]:
-    recipe, workspace = request.recipe, request.target.workspace
-    keys = {shard.key for shard in plan.shards}
+def _write_shards(target: Target, found: Listing, plan: plans.Plan, execution: Execution) -> list[Receipt]:
+    workspace, keys = target.workspace, {shard.key for shard in plan.shards}
     # A shard that left episodes out is written again: they may have been unreadable only for a while.
     finished = {key: receipt for key, receipt in workspace.receipts(keys).items() if not receipt.skipped}
     workspace.keep_only(finished, planned=keys)
     if finished:
         progress.say(f"Resuming: {len(finished):,} of {counted(len(keys), 'shard')} kept from an earlier run.")
+    sources = [reading.source for reading in found.readings]
     pipeline.run(
-        ShardWriter(recipe, plan.spec, workspace),
-        [shard for shard in plan.shards if shard.key not in finished],
+        ShardWriter(found.readings, plan.spec, workspace),
+        # In source order, whatever their split, so that shards which share a download run close together.
+        sorted((shard for shard in plan.shards if shard.key not in finished), key=lambda shard: shard.first_index),
         work=workspace.folder,
-        execution=request.execution,
-        description=request.target.full_name,
+        execution=execution,
+        description=target.full_name,
         total=sum(shard.count for shard in plan.shards),
         done=sum(shard.count for shard in plan.shards if shard.key in finished),
-        code=[*type(recipe).__mro__, *filter(callable, vars(recipe).values())],
+        code=[
+            *(code for source in sources for code in (*type(source).__mro__, *filter(callable, vars(source).values()))),
+            *(each.function for each in found.readings[0].options.transform or ()),
+        ],
     )
     receipts = finished | workspace.receipts(keys - finished.keys())
-    accounted = {key: receipt.shard.episodes + len(receipt.skipped) for key, receipt in receipts.items()}
+    accounted = {key: r.shard.episodes + len(r.skipped) + len(r.dropped) for key, r in receipts.items()}
     if missing := [shard for shard in plan.shards if accounted.get(shard.key) != shard.count]:
         raise SetupError(
             f"The runner finished, but {len(missing):,} of {counted(len(keys), 'shard')} did not arrive in "
             f"{workspace.folder}. Every worker must see that folder at that path: use a shared disk or a bucket."
         )
     return [receipts[shard.key] for shard in plan.shards]
-
-
-def _is_built(target: Target) -> bool:
-    return (target.folder / manifest.DATASET_INFO).is_file()
-
-
-def _changed_options(target: Target, options: BuildOptions) -> list[str]:
-    if not (target.folder / manifest.MANIFEST).is_file():
-        return ["another tool wrote it"]
-    defaults, stored = BuildOptions().as_json(), manifest.read(target.folder).options
-
-    def spelled(value: object) -> str:
-        separator = "x" if isinstance(value, list) and isinstance(value[0], int) else ","
-        text = separator.join(map(str, value)) if isinstance(value, list) else str(value)
-        return {"None": "not set", "False": "not set", "True": "set"}.get(text, text)
-
-    return [
-        f"{flag(key)} was {spelled(stored.get(key, defaults[key]))} and is now {spelled(value)}"
-        for key, value in options.as_json().items()
-        if stored.get(key, defaults[key]) != value
-    ]
-
-
-def _changed_builder(target: Target, recipe: Recipe) -> list[str]:
-    stored = manifest.read(target.folder).source
-    is_same = stored.builder == recipe._origin()["builder"] or (stored.format and target.name == recipe.name)
-    return [] if is_same else [f"it was built from {stored.builder or stored.path}"]
-
-
-def _changed_source(target: Target, source: manifest.Source) -> list[str]:
-    stored = manifest.read(target.folder).source
-    if stored.fingerprint == source.fingerprint:
-        return []
-    if stored.path != source.path:
-        return [f"its source was {stored.path} and is now {source.path}"]
-    return [f"the source {source.path} has changed since (its episodes, or the size or date of their files)"]
-
-
-def _refuse(target: Target, differences: list[str]) -> None:
-    if differences:
-        raise SetupError(
-            f"{target.full_name} is already built in {target.folder}, but {'; '.join(differences)}. "
-            "Pass --overwrite to replace it, or --name to keep both."
-        )

@@ -12,11 +12,12 @@ from upath import UPath
 from robo_datasets import files
 from robo_datasets.building.api import build
 from robo_datasets.building.builder import Builder
-from robo_datasets.building.convert.splits import EVAL_NAMES
+from robo_datasets.building.convert.listing import EVAL_NAMES
 from robo_datasets.building.encoder import EncodeFunction, Encoder
 from robo_datasets.building.output.workspace import WORK_FOLDER
+from robo_datasets.editing.episode import Column, Episode
 from robo_datasets.errors import Error, SetupError, listed, unknown
-from robo_datasets.sources.episode import Column, Episode, EpisodeRef
+from robo_datasets.sources.source import EpisodeRef
 from robo_datasets.store import features, locate, manifest
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import IDENTITY, METADATA, Field

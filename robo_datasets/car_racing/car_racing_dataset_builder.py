@@ -5,15 +5,10 @@ from pathlib import Path
 import numpy as np
 import tensorflow_datasets as tfds
 
-from robo_datasets.building.formats import FormatBuilder
-from robo_datasets.sources.rollouts import RolloutReader
+import robo_datasets as rd
 
 
-class _Reader(RolloutReader):
-    IS_WORLD_MODELS = True
-
-
-class Builder(FormatBuilder):
+class Builder(rd.Builder):
     """A folder of npz rollouts, such as `robo-datasets record car_racing` writes."""
 
     name = "car_racing"
@@ -24,7 +19,7 @@ class Builder(FormatBuilder):
     CITATION = Path(__file__).with_name("CITATIONS.bib").read_text(encoding="utf-8")
     LICENSE = "MIT (that of the World Models code; the rollouts are your own)"
     RATE_HZ = 50
-    READER = _Reader
+    FORMAT = "world models"
     FEATURES = {
         "observation/image": tfds.features.Image(shape=(64, 64, 3), encoding_format="png", doc="The screen, RGB."),
         "action": tfds.features.Tensor(

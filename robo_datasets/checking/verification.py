@@ -1,23 +1,17 @@
 """`rd.verify`: proves that a built dataset is whole, and that it equals its source."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import loky
 
 from robo_datasets import files, progress
-from robo_datasets.building import catalogue
-from robo_datasets.building.convert import comparison, listing
-from robo_datasets.building.convert.faults import BadEpisode
-from robo_datasets.building.formats import Recording
-from robo_datasets.building.options import BuildOptions, check_positive
-from robo_datasets.building.recipe import Recipe
 from robo_datasets.checking import audit
-from robo_datasets.errors import Error, SetupError, counted, listed
-from robo_datasets.sources import detect
+from robo_datasets.errors import Error, SetupError, counted, listed, names_keywords
+from robo_datasets.options import Execution
 from robo_datasets.store import locate
 from robo_datasets.store.dataset import Dataset, read_manifest
 from robo_datasets.store.manifest import Manifest
@@ -45,21 +39,27 @@ class Verification:
             lines.append(f"Every value and frame equals {self.source}, after the conversions that `info` lists.")
         for camera, psnr in self.worst_psnr_db.items():
             lines.append(
-                f"  {camera} is lossy: each frame is the JPEG of its own source frame, at {psnr:.1f} dB or more."
+                f"  {camera} is lossy: each frame is the encoding of its own source frame, at {psnr:.1f} dB or more."
             )
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
+@names_keywords
 def verify(
     name: files.Location,
     *,
-    source: files.Location | None = None,
+    source: files.Location | Sequence[files.Location] | None = None,
+    transform: Any = None,
     data_dir: files.Location | None = None,
     workers: int | None = None,
 ) -> Verification:
-    """Checks every byte of a built dataset, and with `source` every value. Raises `rd.Error` listing any faults."""
-    check_positive("workers", workers)
-    workers = workers or loky.cpu_count()
+    """Checks every byte of a built dataset, and with `source` every value. Raises `rd.Error` listing any faults.
+
+    `source` is one recording or a list. `transform` is needed only if the build's functions cannot be imported by name.
+    """
+    if transform and not source:
+        raise SetupError("--transform has no effect without --source. Add that, or leave it out.")
+    workers = Execution(workers=workers).workers or loky.cpu_count()
     folder = locate.find(name, data_dir)
     manifest = read_manifest(folder)
     shards = manifest.shards
@@ -75,12 +75,16 @@ def verify(
 
     episodes, steps = sum(shard.episodes for shard in shards), sum(shard.steps for shard in shards)
     result = Verification(manifest.full_name, len(shards), episodes, steps, tuple(warnings))
-    if source is None:
+    if source is None or source == ():
         return result
-    shard_files = {index: shard.file for shard, a in zip(shards, audits, strict=True) for index, _, _ in a.episodes}
-    faults, worst = _compare(Dataset(folder), source, shard_files, workers)
-    _raise_any(faults, manifest, "If the source is right, rebuild the dataset with --overwrite.")
-    return dataclasses.replace(result, source=str(files.canonical(source)), worst_psnr_db=worst)
+    from robo_datasets.checking import against_source
+
+    locations: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
+    found = against_source.compare(Dataset(folder), locations, transform, functools.partial(_each, workers=workers))
+    _raise_any(found.faults, manifest, "If the source is right, rebuild the dataset with --overwrite.")
+    places = ", ".join(str(files.canonical(location)) for location in locations)
+    warnings += found.warnings
+    return dataclasses.replace(result, source=places, worst_psnr_db=found.worst_psnr_db, warnings=tuple(warnings))
 
 
 def _each(function: Callable[[Any], T], items: Iterable[Any], workers: int) -> Iterator[T]:
@@ -110,53 +114,3 @@ def _repeats(episodes: list[tuple[str, int, str, bytes]]) -> tuple[list[str], li
             copies.append(episode_id)
     warning = f"the steps of {counted(len(copies), 'episode')} are also in another split: {listed(copies)}"
     return faults, [warning] if copies else []
-
-
-def _recipe(manifest: Manifest, dataset: Dataset) -> Recipe:
-    origin = manifest.source
-    if origin.format in {reader.FORMAT for reader in detect.readers()}:
-        return Recording(data_dir=dataset.folder)
-    if origin.builder is None:
-        raise SetupError(f"{dataset.name} ({origin.format}) was not read from a recording. Verify it without --source.")
-    if builder := catalogue.registered(origin.builder, dataset.folder):
-        return builder
-    raise SetupError(f"Reading the source needs the builder of {origin.builder!r}. Add --imports MODULE, or import it.")
-
-
-def _compare(
-    dataset: Dataset, source: files.Location, shard_files: dict[int, str], workers: int
-) -> tuple[list[str], dict[str, float]]:
-    manifest = dataset.manifest
-    recipe = _recipe(manifest, dataset)
-    fresh = listing.choose(recipe, files.canonical(source), BuildOptions.parse(**manifest.options))
-    in_source = {ref.id: number for number, ref in enumerate(fresh.refs)}
-    ids = [dataset.metadata(position)["episode_id"] for position in range(len(dataset))]
-    unexpected = in_source.keys() - {*ids, *(skipped.episode_id for skipped in manifest.skipped)}
-    faults = [f"episode {name!r} is in the source but not in the dataset" for name in in_source if name in unexpected]
-
-    def compare_run(positions: range) -> list[dict[str, float] | str]:
-        outcomes: list[dict[str, float] | str] = []
-        for position in positions:
-            number = in_source.get(ids[position])
-            try:
-                if number is None:
-                    raise BadEpisode(f"episode {ids[position]!r} is in the dataset but cannot be read from the source")
-                stored = (int(dataset.episode_indices[position]), dataset.split_of(position))
-                if stored != (listed_as := (fresh.indices[number], fresh.splits[number])):
-                    raise BadEpisode(f"episode {ids[position]!r} has the index and split {stored}, not {listed_as}")
-                outcomes.append(comparison.compare(dataset, position, recipe, fresh.refs[number]))
-            except BadEpisode as error:
-                outcomes.append(f"{shard_files[int(dataset.episode_indices[position])]}, {error}")
-            bar.update()
-        return outcomes
-
-    worst: dict[str, float] = {}
-    size = min(8, -(-len(dataset) // workers))  # Neighbours share chunks and videos, so each thread takes a few.
-    runs = [range(start, min(start + size, len(dataset))) for start in range(0, len(dataset), size)]
-    with progress.bar("Comparing", total=len(dataset), unit="episodes") as bar:
-        for outcome in (outcome for run in _each(compare_run, runs, workers) for outcome in run):
-            if isinstance(outcome, str):
-                faults.append(outcome)
-            else:
-                worst |= {camera: min(psnr, worst.get(camera, math.inf)) for camera, psnr in outcome.items()}
-    return faults, worst

@@ -1,55 +1,58 @@
 """`robo-datasets build`."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from robo_datasets.cli import options
+from robo_datasets.options import Execution, Options, flag
+
+
+def _build_options(command: Callable[..., None]) -> Callable[..., None]:
+    for field in reversed(dataclasses.fields(Options)):
+        settings = {key: value for key, value in field.metadata.items() if key not in ("parse", "choices")}
+        if "choices" in field.metadata:
+            settings["type"] = click.Choice(field.metadata["choices"])
+        if field.default:
+            settings |= {"default": field.default, "show_default": True}
+        if settings["help"]:
+            command = click.option(flag(field.name), field.name, **settings)(command)
+    return command
 
 
 @click.command("build", short_help="Build a registered dataset, or any recording.")
-@click.argument("dataset", metavar="NAME_OR_PATH")
+@click.argument("datasets", metavar="NAME_OR_PATH...", nargs=-1, required=True)
 @click.option("--source", metavar="PATH", help="The recording of a registered dataset: a path or URL.")
 @click.option("--name", help="The new dataset's name: needed for a PATH, and keeps a variant beside a registered one.")
 @options.data_dir
-@options.episodes
-@click.option("--fields", metavar="A,B", help="Only these step fields, or groups such as observation.")
-@click.option(
-    "--image-format",
-    type=click.Choice(["auto", "png", "jpeg"]),
-    default="auto",
-    help="auto: raw pixels become PNG, encoded images are copied, and video above 128x128 becomes JPEG.",
-)
-@click.option("--resize", metavar="HxW", help="Resize every camera.")
-@click.option("--bgr", metavar="CAMERAS", help="Cameras whose red and blue are swapped in the source.")
-@click.option("--eval-fraction", type=float, metavar="F", help="Hold out this share by hash, whatever the source says.")
-@click.option("--eval-split-name", default="eval", metavar="NAME", help="Octo and OpenVLA expect val. Default: eval.")
-@click.option("--num-shards", type=int, metavar="N", help="Shards in each split, at most one for each episode.")
-@click.option("--skip-bad", is_flag=True, help="Leave out the episodes that fail, and list them.")
-@click.option("--allow-missing-chunks", is_flag=True, help="Read absent zarr chunks as their fill value.")
+@click.option("--append", is_flag=True, help="Add the episodes that the dataset lacks, with its stored options.")
 @options.overwrite
 @click.option("--dry-run", is_flag=True, help="Show the format, fields, splits and size, and write nothing.")
+@_build_options
 @options.workers
 @options.beam_pipeline_options
 @options.imports
 def command(
-    dataset: str,
+    datasets: tuple[str, ...],
     source: str | None,
     name: str | None,
     data_dir: str | None,
+    append: bool,
     overwrite: bool,
     dry_run: bool,
     workers: int | None,
     beam_pipeline_options: str | None,
     **given: Any,
 ) -> None:
-    """Builds a registered dataset, or the recording at a path or URL, whose format and features are detected.
+    """Builds a registered dataset, a recording whose format is detected, or a built dataset. Several are merged.
 
     After any failure, the same command keeps the finished shards and does the rest.
     """
     from robo_datasets.building import api, engine
-    from robo_datasets.building.options import BuildOptions, Execution
+    from robo_datasets.building import dry_run as dry_runs
 
     execution = Execution(workers=workers, beam_options=beam_pipeline_options, isolate=True)
-    request = api.make_request(dataset, source, name, data_dir, BuildOptions.parse(**given), execution, overwrite)
-    click.echo(engine.dry_run(request) if dry_run else engine.build(request))
+    request = api.make_request(datasets, source, name, data_dir, Options.parse(**given), execution, overwrite, append)
+    click.echo(dry_runs.dry_run(request) if dry_run else engine.build(request))

@@ -20,8 +20,8 @@ def command(
 
     Run it again after a failure, or when the shards have changed: it reads only those with no current index.
     """
-    from robo_datasets.building.options import Execution
     from robo_datasets.building.output.indexing import index_rlds
+    from robo_datasets.options import Execution
 
     execution = Execution(workers=workers, beam_options=beam_pipeline_options, isolate=True)
     click.echo(index_rlds(source, output=output, data_dir=data_dir, execution=execution))

@@ -5,17 +5,16 @@ from pathlib import Path
 import numpy as np
 import tensorflow_datasets as tfds
 
-from robo_datasets.building.formats import FormatBuilder
-from robo_datasets.sources.image_memory import ImageMemoryReader
+import robo_datasets as rd
 
 
-class Builder(FormatBuilder):
+class Builder(rd.Builder):
     """Neither project publishes its data, so there is no default source."""
 
     name = "image_memory"
     VERSION = "1.0.0"
     RELEASE_NOTES = {"1.0.0": "Initial release."}
-    READER = ImageMemoryReader
+    FORMAT = "image memory"
     HOMEPAGE = "https://github.com/anniesch/dvd"
     LICENSE = "None stated (by the DVD and BEE code; the recordings are your own)"
     DESCRIPTION = "Episodes of a simulated tabletop arm, from the img_memory folder that DVD or BEE wrote for you."

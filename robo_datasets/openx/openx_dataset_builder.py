@@ -11,10 +11,7 @@ import tensorflow_datasets as tfds
 import tomllib
 from upath import UPath
 
-from robo_datasets.building.formats import FormatBuilder
-from robo_datasets.errors import Error, SetupError, listed
-from robo_datasets.sources.episode import Column, Episode, EpisodeRef
-from robo_datasets.sources.lerobot.reader import LeRobotReader
+import robo_datasets as rd
 
 
 def _text(name: str) -> str:
@@ -67,12 +64,12 @@ def _fact(of: Callable[[Config], Any]) -> Any:
     return functools.cached_property(lambda builder: of(builder.builder_config))
 
 
-class Builder(FormatBuilder):
+class Builder(rd.Builder):
     name = "openx"
     VERSION = "1.0.0"
     RELEASE_NOTES = {"1.0.0": "First release."}
     BUILDER_CONFIGS = [Config(name=name, **facts) for name, facts in tomllib.loads(_text("configs.toml")).items()]
-    READER = LeRobotReader
+    FORMAT = "lerobot"
     DESCRIPTION = _text("README.md")
     LICENSE = "CC-BY-4.0"
     RATE_HZ = _fact(lambda config: config.rate_hz)
@@ -82,43 +79,45 @@ class Builder(FormatBuilder):
     FEATURES = _fact(Config.features)
     VARYING = _fact(lambda config: [f"observation/{camera}" for camera in config.cameras])
 
-    reader: LeRobotReader
+    reader: Any
 
     def default_source(self, downloads: Callable[[], Any]) -> str:
         config: Config = self.builder_config
         if self.options.episodes is None and self.options.max_examples_per_split is None:
             build = f"robo-datasets build openx/{config.name}"
-            raise SetupError(
+            raise rd.Error(
                 f"openx/{config.name} has about {config.episodes:,} episodes, which are not downloaded unasked. For a "
                 f"few, run `{build} --episodes 0:3`, or give `tfds build` --config and --max_examples_per_split. For "
                 f"all, run `{build} --episodes 0:`. For a copy of your own, give --source or --manual_dir."
             )
         return config.url
 
-    def list_episodes(self, source: UPath | None) -> list[EpisodeRef]:
-        episodes = super().list_episodes(source and self._copy_in(source))
+    def list_episodes(self, source: UPath | None) -> list[rd.EpisodeRef]:
+        episodes = list(super().list_episodes(source and self._copy_in(source)))
         self._check_identity()
         self.notes += self.builder_config.caveats
         return episodes
 
-    def read_episode(self, episode: EpisodeRef) -> Episode:
-        columns, config = dict(super().read_episode(episode)), self.builder_config
+    def read_episode(self, episode: rd.EpisodeRef) -> dict[str, Any]:
+        columns, config = dict(super().read_episode(episode) or {}), self.builder_config
         for field, names in (("observation/state", config.state_names), ("action", config.action_names)):
-            if isinstance(column := columns.get(field), Column):
+            if isinstance(column := columns.get(field), rd.Column):
                 columns[field] = dataclasses.replace(column, names=names)
         return columns
 
     def _copy_in(self, source: UPath) -> UPath:
         """Takes the repository's own folder, or one that holds it. The converter puts a version in its name."""
         name = self.builder_config.name
-        if LeRobotReader.matches(source):
+        if source.protocol == "hf" or (source / "meta").is_dir():
             return source
         for pattern in (f"{name}_lerobot", f"{name}_[0-9]*_lerobot"):
             if len(copies := sorted(source.glob(pattern))) > 1:
-                raise SetupError(f"{source} holds several copies of {name}: {listed(copies)}. Give one as the source.")
+                raise rd.Error(
+                    f"{source} holds several copies of {name}: {', '.join(map(str, copies))}. Give one as the source."
+                )
             if copies:
                 return copies[0]
-        raise SetupError(f"{source} is not a LeRobot dataset, and holds no {name}_lerobot. Give a copy of that.")
+        raise rd.Error(f"{source} is not a LeRobot dataset, and holds no {name}_lerobot. Give a copy of that.")
 
     def _check_identity(self) -> None:
         """All six have vectors of the same widths, so another's columns would take this one's names unnoticed."""
@@ -126,12 +125,14 @@ class Builder(FormatBuilder):
         cameras = sorted(field.removeprefix("observation/") for field in info.cameras)
         # Later versions of the converter cut the rate to a whole number.
         if cameras != sorted(config.cameras) or info.fps not in (config.rate_hz, int(config.rate_hz)):
-            raise Error(
-                f"{self.reader.source} is not {config.name}: it has the cameras [{listed(cameras)}] at {info.fps:g} "
-                f"Hz, not [{listed(list(config.cameras))}] at {config.rate_hz:g} Hz. Choose its own config, or "
+            raise rd.Error(
+                f"{self.reader.source} is not {config.name}: it has the cameras [{', '.join(cameras)}] at {info.fps:g} "
+                f"Hz, not [{', '.join(list(config.cameras))}] at {config.rate_hz:g} Hz. Choose its own config, or "
                 "build it with `robo-datasets build PATH --name NAME`."
             )
         if info.fps != config.rate_hz:
             self.notes.append(f"This copy's timestamps assume {info.fps:g} Hz, but the rate is {config.rate_hz:g} Hz.")
-        if self.reader.robot and config.robot_word not in self.reader.robot.lower():
-            self.notes.append(f"This copy's robot is {self.reader.robot!r}, not {config.robot}. Is it {config.name}?")
+        if self.reader.facts.robot and config.robot_word not in self.reader.facts.robot.lower():
+            self.notes.append(
+                f"This copy's robot is {self.reader.facts.robot!r}, not {config.robot}. Is it {config.name}?"
+            )

@@ -11,9 +11,6 @@ import tensorflow_datasets as tfds
 from upath import UPath
 
 import robo_datasets as rd
-from robo_datasets.errors import SetupError, describe
-from robo_datasets.sources.episode import Episode
-from robo_datasets.sources.replay_buffer import ReplayBufferReader
 
 URL = "https://diffusion-policy.cs.columbia.edu/data/training/pusht.zip"
 
@@ -36,6 +33,8 @@ class Builder(rd.Builder):
     CITATION = Path(__file__).with_name("CITATIONS.bib").read_text(encoding="utf-8")
     LICENSE = "MIT (that of the Diffusion Policy code; the data has none of its own)"
     RATE_HZ = 10
+    CONVENTIONS = {"action_kind": "absolute position", "action_unit": "arena pixels"}
+    FORMAT = "replay buffer"
     FEATURES = {
         "observation/image": tfds.features.Image(shape=(96, 96, 3), encoding_format="png", doc="The arena, RGB."),
         "observation/state": _vector(5, doc="Agent x, y and block x, y in arena pixels; block angle in radians."),
@@ -52,22 +51,21 @@ class Builder(rd.Builder):
         try:
             return str(manager.download(URL))
         except Exception as error:  # The download manager passes on its own errors, the network's and the disk's.
-            raise SetupError(
-                f"Could not download {URL} ({describe(error)}). Try again, or give a copy with --source."
+            raise rd.Error(
+                f"Could not download {URL} ({type(error).__name__}: {error}). Try again, or give a copy with --source."
             ) from error
 
     def list_episodes(self, source: UPath) -> list[rd.EpisodeRef]:
         fields = self.options.fields and (*self.options.fields, *filter(None, map(_MADE_FROM.get, self.options.fields)))
-        self._reader = ReplayBufferReader(source, dataclasses.replace(self.options, fields=fields))
-        episodes = self._reader.list_episodes()
-        self.notes += self._reader.notes
+        self.options = dataclasses.replace(self.options, fields=fields)
+        episodes = list(super().list_episodes(source))
         # The authors' own draw of 2% for validation.
         count = min(max(1, round(len(episodes) * 0.02)), len(episodes) - 1)
         held_out = set(np.random.default_rng(42).choice(len(episodes), count, replace=False).tolist())
         return [dataclasses.replace(ref, split="eval" if i in held_out else "train") for i, ref in enumerate(episodes)]
 
-    def read_episode(self, episode: rd.EpisodeRef) -> Episode:
-        columns = dict(self._reader.read_episode(episode))
+    def read_episode(self, episode: rd.EpisodeRef) -> dict[str, Any]:
+        columns = dict(super().read_episode(episode) or {})
         if image := columns.pop("observation/img", None):
             columns["observation/image"] = image
         if state := columns.get("observation/state"):

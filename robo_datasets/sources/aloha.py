@@ -5,9 +5,9 @@ import re
 
 from upath import UPath
 
-from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
+from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.sources.io import hdf5
-from robo_datasets.sources.reader import Reader
+from robo_datasets.sources.source import EpisodeRef, Source
 from robo_datasets.store.fields import METADATA
 
 _NAME = re.compile(r"episode_?\d+$", re.IGNORECASE)
@@ -20,7 +20,7 @@ _COLOUR_ORDER = (
 )
 
 
-class AlohaReader(Reader):
+class AlohaReader(Source):
     FORMAT = "aloha"
     LOOKS_FOR = "episode_<i>.hdf5 files with observations and action"
 
@@ -28,9 +28,9 @@ class AlohaReader(Reader):
     def matches(cls, source: UPath) -> bool:
         return hdf5.matches(source, group="observations", named=_NAME.search)
 
-    def list_episodes(self) -> list[EpisodeRef]:
-        self.rate_hz = 50.0
-        return [EpisodeRef(name, location, fingerprint=mark) for name, location, mark in hdf5.find(self.source)]
+    def list_episodes(self, source: UPath) -> list[EpisodeRef]:
+        self.facts.rate_hz = 50.0
+        return [EpisodeRef(name, location, fingerprint=mark) for name, location, mark in hdf5.find(source)]
 
     def read_episode(self, episode: EpisodeRef) -> Episode:
         columns: dict[str, object] = {}

@@ -6,32 +6,44 @@ from collections.abc import Iterator
 from upath import UPath
 
 from robo_datasets import files
-from robo_datasets.errors import SetupError, listed
+from robo_datasets.errors import SetupError, listed, unknown
 from robo_datasets.sources.lerobot.info import PATH as LEROBOT_INFO
-from robo_datasets.sources.reader import Reader
+from robo_datasets.sources.source import Source
 
-# Formats that a file name gives away come first; each reader is imported only when its turn comes.
-_READERS = (
+# Formats that a file name gives away come first; each is imported only when its turn comes.
+_BUILT_IN = (
     "lerobot.reader.LeRobotReader",
+    "built.BuiltSource",
     "rlds.RldsReader",
     "replay_buffer.ReplayBufferReader",
     "image_memory.ImageMemoryReader",
     "robomimic.RobomimicReader",
     "aloha.AlohaReader",
     "rollouts.RolloutReader",
+    "rollouts.WorldModelsReader",
 )
 
 
-def readers() -> Iterator[type[Reader]]:
-    for entry in _READERS:
+def formats() -> Iterator[type[Source]]:
+    """Yields the formats that the program has defined, the latest first, and then the built-in ones."""
+    for kind in reversed(Source.__subclasses__()):
+        if not kind.__module__.startswith("robo_datasets."):
+            yield kind
+    for entry in _BUILT_IN:
         module, _, name = entry.rpartition(".")
         yield getattr(importlib.import_module(f"robo_datasets.sources.{module}"), name)
 
 
-def reader_for(source: UPath) -> type[Reader]:
-    for reader in readers():
-        if reader.matches(source):
-            return reader
+def named(name: str) -> type[Source]:
+    if found := next((kind for kind in formats() if name == (kind.FORMAT or kind.__name__)), None):
+        return found
+    error = unknown("format", name, [kind.FORMAT for kind in formats() if kind.FORMAT])
+    raise SetupError(f"{error} For a format of your own, import its module, or add --imports MODULE.")
+
+
+def format_of(source: UPath) -> type[Source]:
+    if found := next((kind for kind in formats() if kind.matches(source)), None):
+        return found
     nearby = [source.parent, source.parent.parent, *(source / name for name in files.subfolders(source)[:64])]
     if datasets := [folder for folder in nearby if (folder / LEROBOT_INFO).is_file()]:
         raise SetupError(
@@ -42,7 +54,7 @@ def reader_for(source: UPath) -> type[Reader]:
     held = (
         f" It holds {listed(sorted(child.name for child in source.iterdir())) or 'nothing'}." if source.is_dir() else ""
     )
-    looked_for = "".join(f"\n  {reader.FORMAT}: {reader.LOOKS_FOR}" for reader in readers())
+    looked_for = "".join(f"\n  {kind.FORMAT}: {kind.LOOKS_FOR}" for kind in formats() if kind.LOOKS_FOR)
     raise SetupError(
         f"{source} is in no format that can be read.{held} Looked for:{looked_for}\n"
         "Give the folder of one such recording, or subclass rd.Builder for your own format."

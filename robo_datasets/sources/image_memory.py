@@ -8,10 +8,10 @@ import numpy as np
 from upath import UPath
 
 from robo_datasets import limits, progress
+from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, SetupError, counted, listed
-from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
 from robo_datasets.sources.io import hdf5
-from robo_datasets.sources.reader import Reader
+from robo_datasets.sources.source import EpisodeRef, Source
 
 _NAME = re.compile(r"\d+mem$", re.IGNORECASE)
 _STATES, _ACTIONS = "sim/states", "sim/actions"
@@ -20,7 +20,7 @@ _TRAIN_SHARE = 0.8
 _LEVEL_TOLERANCE = 0.1  # A byte divided by 255 comes back within this, even through float16.
 
 
-class ImageMemoryReader(Reader):
+class ImageMemoryReader(Source):
     FORMAT = "image memory"
     LOOKS_FOR = "{j}mem.hdf5 files with sim/states and sim/actions"
 
@@ -28,10 +28,11 @@ class ImageMemoryReader(Reader):
     def matches(cls, source: UPath) -> bool:
         return hdf5.matches(source, group="sim", named=_NAME.search)
 
-    def list_episodes(self) -> list[EpisodeRef]:
+    def list_episodes(self, source: UPath) -> list[EpisodeRef]:
+        self.facts.conventions["action_kind"] = "delta"
         episodes: list[EpisodeRef] = []
         unfilled, others = {}, []
-        found = hdf5.find(self.source)
+        found = hdf5.find(source)
         for name, location, mark in progress.bar("Listing", total=len(found), unit="files", over=found):
             try:
                 with hdf5.open_file(location) as root:
@@ -53,15 +54,15 @@ class ImageMemoryReader(Reader):
                 episodes.append(EpisodeRef(f"{name}/{slot}", (location, slot), split, steps, mark))
         if unfilled:
             places = listed([f"{count:,} in {name}" for name, count in unfilled.items()])
-            self.notes.append(f"Left out {counted(sum(unfilled.values()), 'unfilled episode')}: {places}.")
+            self.facts.notes.append(f"Left out {counted(sum(unfilled.values()), 'unfilled episode')}: {places}.")
         if others:
-            self.notes.append(
+            self.facts.notes.append(
                 f"Left out {counted(len(others), 'file')} with no frames in {_STATES}, "
                 f"such as a low-dimensional buffer: {listed(others)}."
             )
         if not episodes:
             raise SetupError(
-                " ".join([f"{self.source} has no episodes.", *self.notes, f"Give a folder of {self.LOOKS_FOR}."])
+                " ".join([f"{source} has no episodes.", *self.facts.notes, f"Give a folder of {self.LOOKS_FOR}."])
             )
         return episodes
 

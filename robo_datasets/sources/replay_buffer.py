@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import re
 from collections.abc import Iterator
 
@@ -9,12 +10,13 @@ import numpy as np
 from upath import UPath
 
 from robo_datasets import files, limits
+from robo_datasets.editing.episode import Column, Episode, LeftOut
+from robo_datasets.editing.frames import Runs
 from robo_datasets.errors import Error, SetupError, listed
-from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut, Runs
 from robo_datasets.sources.io.zarr_array import METADATA_FILES, ZarrArray
 from robo_datasets.sources.io.zarr_tree import Tree
 from robo_datasets.sources.io.zips import open_zip
-from robo_datasets.sources.reader import Reader
+from robo_datasets.sources.source import EpisodeRef, Source
 
 _ENDS = "meta/episode_ends"
 _CONVERTED_BYTES = 2 << 20
@@ -25,7 +27,7 @@ _RENAMED = {"actions": "action", "rewards": "reward"}
 _PICTURE_NAME = re.compile(r"img|image|rgb|cam|colou?r", re.IGNORECASE)
 
 
-class ReplayBufferReader(Reader):
+class ReplayBufferReader(Source):
     FORMAT = "replay buffer"
     LOOKS_FOR = "a zarr folder or zip with data/ and meta/episode_ends (Diffusion Policy, UMI)"
 
@@ -37,7 +39,8 @@ class ReplayBufferReader(Reader):
         except Error:  # Reading it says what is wrong.
             return True
 
-    def list_episodes(self) -> list[EpisodeRef]:
+    def list_episodes(self, source: UPath) -> list[EpisodeRef]:
+        self.source = source
         tree = self._find_tree()
         entries = tree.entries()
         bounds = _read_bounds(tree, entries)
@@ -51,9 +54,9 @@ class ReplayBufferReader(Reader):
                     f"{bounds[-1]:,}. Export the recording again, or leave the array out with --fields."
                 )
         if self.options.allow_missing_chunks:
-            self.notes.append("any missing chunk is read as its array's fill value (--allow-missing-chunks)")
+            self.facts.notes.append("any missing chunk is read as its array's fill value (--allow-missing-chunks)")
         if (tree.path.parent / "videos").is_dir():
-            self.notes.append("the videos folder beside the replay buffer is left out; only its arrays are read")
+            self.facts.notes.append("the videos folder beside the replay buffer is left out; only its arrays are read")
 
         surveys = [array.survey(entries, bounds) for array in wanted]
         episodes = []
@@ -123,9 +126,12 @@ def _column(array: ZarrArray, start: int, stop: int) -> Column:
 
     def runs() -> Iterator[np.ndarray]:
         limits.check_frame(str(array), shape[1:] if channels_first else shape)
-        for slab in array.slabs(start, stop):
-            slab = np.moveaxis(slab, 1, 3) if channels_first else slab
-            yield from _as_bytes(slab) if is_float else [slab]
+        # Each run is a copy, and asks for its rows anew: two passes at once share the array's buffer.
+        count = max(1, _CONVERTED_BYTES // (array.dtype.itemsize * math.prod(shape)))
+        for first in range(start, stop, count):
+            for slab in array.slabs(first, min(first + count, stop)):
+                slab = np.moveaxis(slab, 1, 3) if channels_first else slab
+                yield _as_bytes(slab) if is_float else slab.copy()
 
     is_float = array.dtype.kind == "f"
     conversions = ["channels moved last"] * channels_first + [
@@ -134,17 +140,14 @@ def _column(array: ZarrArray, start: int, stop: int) -> Column:
     return Column(lambda: Runs(runs()), kind="frames", source_name=array.key, conversions=conversions)
 
 
-def _as_bytes(frames: np.ndarray) -> Iterator[np.ndarray]:
-    """Yields runs of frames, each converted in one call, so that threads seldom trade the interpreter's lock.
+def _as_bytes(run: np.ndarray) -> np.ndarray:
+    """Converts a run in one call, so that threads seldom trade the interpreter's lock.
 
     Frames that bytes cannot hold stay as they are, for the build to refuse.
     """
-    count = max(1, _CONVERTED_BYTES // frames[0].nbytes)
-    for start in range(0, len(frames), count):
-        run = frames[start : start + count]
-        with np.errstate(invalid="ignore"):
-            pixels = run.astype(np.uint8)
-        yield pixels if (pixels.astype(run.dtype) == run).all() else run  # Mixed types compare slowly.
+    with np.errstate(invalid="ignore"):
+        pixels = run.astype(np.uint8)
+    return pixels if (pixels.astype(run.dtype) == run).all() else run.copy()  # Mixed types compare slowly.
 
 
 def _read_bounds(tree: Tree, entries: dict[str, str]) -> np.ndarray:

@@ -11,11 +11,11 @@ import numpy as np
 from upath import UPath
 
 from robo_datasets import limits, progress
+from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.sources import robomimic_file
-from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
 from robo_datasets.sources.io import hdf5
-from robo_datasets.sources.reader import Reader
+from robo_datasets.sources.source import EpisodeRef, Source
 from robo_datasets.store.fields import METADATA
 from robo_datasets.store.tfds_folder import free_name
 
@@ -28,7 +28,7 @@ _UNREAD_GROUPS = {
 _SHIFTED = "shifted by one step, as LIBERO saves each observation after its action"
 
 
-class RobomimicReader(Reader):
+class RobomimicReader(Source):
     FORMAT = "robomimic"
     LOOKS_FOR = "HDF5 files with data/demo_<i> groups (robomimic, Isaac Lab, LIBERO)"
 
@@ -36,10 +36,10 @@ class RobomimicReader(Reader):
     def matches(cls, source: UPath) -> bool:
         return hdf5.matches(source, group="data", named=lambda name: not _NAMED_AS_ANOTHER_FORMAT.search(name))
 
-    def list_episodes(self) -> list[EpisodeRef]:
+    def list_episodes(self, source: UPath) -> list[EpisodeRef]:
         episodes: list[EpisodeRef] = []
         survey, others = _Survey(), []
-        found = hdf5.find(self.source)
+        found = hdf5.find(source)
         for name, location, mark in progress.bar("Listing", total=len(found), unit="files", over=found):
             try:
                 with hdf5.open_file(location) as root:
@@ -52,13 +52,15 @@ class RobomimicReader(Reader):
                     raise
                 episodes.append(EpisodeRef(name, location, fingerprint=mark, error=str(error)))
         if not episodes:
-            raise SetupError(f"{self.source} has no demos. Give {self.LOOKS_FOR}.")
+            raise SetupError(f"{source} has no demos. Give {self.LOOKS_FOR}.")
         if others:
-            self.notes.append(f"Left out {counted(len(others), 'file')} with no group 'data': {listed(others)}.")
+            self.facts.notes.append(f"Left out {counted(len(others), 'file')} with no group 'data': {listed(others)}.")
         if len(survey.rates) > 1:
-            self.notes.append(f"The files' rates differ ({listed(sorted(map(str, survey.rates)))}); none is stored.")
-        self.rate_hz = survey.rates.pop() if len(survey.rates) == 1 else None
-        self.robot = survey.robots.pop() if len(survey.robots) == 1 else None
+            self.facts.notes.append(
+                f"The files' rates differ ({listed(sorted(map(str, survey.rates)))}); none is stored."
+            )
+        self.facts.rate_hz = survey.rates.pop() if len(survey.rates) == 1 else None
+        self.facts.robot = survey.robots.pop() if len(survey.robots) == 1 else None
         self._states_vary = len(survey.state_shapes) > 1
         self._attributes = {name for name, _ in survey.attributes or ()}
         return episodes
@@ -88,7 +90,7 @@ class RobomimicReader(Reader):
             notes.append("its attribute env_args is not JSON, so its rate and robot are unknown")
         survey.rates.add(rate)
         survey.robots.add(robot)
-        self.notes += [f"{stem}: {note}." for note in notes]
+        self.facts.notes += [f"{stem}: {note}." for note in notes]
         return [
             EpisodeRef(f"{stem}/{name}", (location, name), splits.get(name), count, mark, error=errors.get(name))
             for name, count in steps.items()

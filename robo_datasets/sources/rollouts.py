@@ -9,10 +9,10 @@ import numpy as np
 from upath import UPath
 
 from robo_datasets import files, limits
+from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, SetupError, listed
-from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
 from robo_datasets.sources.io import npz
-from robo_datasets.sources.reader import Reader
+from robo_datasets.sources.source import EpisodeRef, Source
 
 _FIELDS = {
     "action": "action",
@@ -23,29 +23,30 @@ _FIELDS = {
     "terminals": "is_terminal",
     "N": "track_tiles",
 }
+_FILES = ".npz files of one episode each, with obs and action, or observations and actions (World Models)"
 _SHIFTED = "moved one step earlier: this writer saves each frame after its action"
 
 
-class RolloutReader(Reader):
+class RolloutReader(Source):
     FORMAT = "rollouts"
-    LOOKS_FOR = ".npz files of one episode each, with obs and action, or observations and actions (World Models)"
+    LOOKS_FOR = _FILES
     IS_WORLD_MODELS = False  # Whether the user has said so. Other tools use ctallec's names with the usual alignment.
 
     @classmethod
     def matches(cls, source: UPath) -> bool:
         return bool(files.find(source, ".npz"))
 
-    def list_episodes(self) -> list[EpisodeRef]:
+    def list_episodes(self, source: UPath) -> list[EpisodeRef]:
         episodes = []
-        for name, location, fingerprint in files.find(self.source, ".npz"):
+        for name, location, fingerprint in files.find(source, ".npz"):
             if name.lower().rpartition("/")[2] == "series.npz":
-                self.notes.append(f"{name} is left out: it holds latents, not frames")
+                self.facts.notes.append(f"{name} is left out: it holds latents, not frames")
             else:
                 # One spelling of accents, so that a copy from macOS gives the same ids and so the same splits.
                 episodes.append(EpisodeRef(unicodedata.normalize("NFC", name[:-4]), location, fingerprint=fingerprint))
         if not episodes:
             raise SetupError(
-                f"{self.source} holds no rollouts{''.join(f' ({n})' for n in self.notes)}. Give {self.LOOKS_FOR}."
+                f"{source} holds no rollouts{''.join(f' ({n})' for n in self.facts.notes)}. Give {_FILES}."
             )
         return episodes
 
@@ -54,9 +55,7 @@ class RolloutReader(Reader):
         is_shifted = "observations" in arrays
         frames_key, action_key = ("observations", "actions") if is_shifted else ("obs", "action")
         if not {frames_key, action_key} <= arrays.keys():
-            raise Error(
-                f"{episode.file} is no rollout: it holds {listed(list(arrays)) or 'nothing'}. Give {self.LOOKS_FOR}."
-            )
+            raise Error(f"{episode.file} is no rollout: it holds {listed(list(arrays)) or 'nothing'}. Give {_FILES}.")
         frames = arrays.pop(frames_key)
         if frames.shape[:1] in ((0,), (int(is_shifted),)):
             raise Error(f"{episode.file} has no steps. Remove it from the source.")
@@ -98,6 +97,18 @@ class RolloutReader(Reader):
             else:
                 columns[f"{key}.npy"] = LeftOut("not known to be aligned with the frames")
         return columns
+
+
+class WorldModelsReader(RolloutReader):
+    """Never detected: a builder chooses it."""
+
+    FORMAT = "world models"
+    LOOKS_FOR = ""
+    IS_WORLD_MODELS = True
+
+    @classmethod
+    def matches(cls, source: UPath) -> bool:
+        return False
 
 
 def _read_column(array: npz.NpzArray, frames: npz.NpzArray, *, is_shifted: bool) -> np.ndarray:

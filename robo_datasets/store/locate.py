@@ -6,7 +6,7 @@ import re
 from upath import UPath
 
 from robo_datasets import files
-from robo_datasets.errors import SetupError, unknown
+from robo_datasets.errors import NotBuilt, unknown
 from robo_datasets.store.manifest import DATASET_INFO, MANIFEST
 
 _NAME = re.compile(r"(?P<name>[A-Za-z]\w*)(?:/(?P<config>\w[\w.-]*))?(?::(?P<version>\d+\.\d+\.\d+))?", re.ASCII)
@@ -63,7 +63,7 @@ def find(name: files.Location, data_dir: files.Location | None) -> UPath:
     if folder := search(name, data_dir):
         return folder
     if not (isinstance(name, str) and split_name(name)):
-        raise SetupError(f"No built dataset at {files.path(name)}. Build it first with `robo-datasets build`.")
+        raise NotBuilt(f"No built dataset at {files.path(name)}. Build it first with `robo-datasets build`.")
     root = data_root(data_dir)
     error = unknown("built dataset", name, built_in(root), where=str(root))
-    raise SetupError(f"{error} Build it with `robo-datasets build`, or give its --data-dir.")
+    raise NotBuilt(f"{error} Build it with `robo-datasets build`, or give its --data-dir.")

@@ -1,5 +1,6 @@
 """The manifest: what a dataset was built from, what was done to it, and what its files must hold."""
 
+import contextlib
 import json
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -10,8 +11,9 @@ from robo_datasets import files
 from robo_datasets.errors import Error
 from robo_datasets.store.fields import Field
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest that can be read. A dataset is written in the oldest that can hold it.
 MANIFEST = "robo_manifest.json"
+NEXT_MANIFEST = "robo_manifest.next.json"  # There only while an append is being published.
 DATASET_INFO = "dataset_info.json"
 FEATURES = "features.json"
 
@@ -58,19 +60,22 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
     fingerprint: str
     format: str | None = None  # The reader's name, for a format that was detected.
     builder: str | None = None  # The registered builder, as "name" or "name/config".
+    code: dict[str, str] = {}  # The hash of a user's "builder" and of the "transform" functions.
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     name: str
     config: str | None = None
     version: str
     source: Source
     options: dict[str, Any] = {}
+    ledger: str | None = None  # The file that says where each episode came from.
     rate_hz: float | None = None
     robot: str | None = None
     license: str | None = None
     citation: str | None = None
+    conventions: dict[str, str] = {}  # What the numbers mean, by topic.
     fields: tuple[Field, ...]
     metadata_fields: tuple[Field, ...]
     non_finite: dict[str, int] = {}  # NaN and infinite values in each field that has any.
@@ -93,8 +98,8 @@ def index_name(shard_file: str) -> str:
     return "robo_index." + shard_file.replace(".tfrecord", "")
 
 
-def to_json(value: object) -> bytes:
-    return json.dumps(msgspec.to_builtins(value), indent=1).encode()
+def to_json(value: object, *, indent: int | None = 1) -> bytes:
+    return json.dumps(msgspec.to_builtins(value), indent=indent).encode()
 
 
 def from_json(content: Any, kind: type[T], *, where: UPath) -> T:
@@ -105,7 +110,17 @@ def from_json(content: Any, kind: type[T], *, where: UPath) -> T:
 
 
 def read(folder: UPath) -> Manifest:
-    file = folder / MANIFEST
+    """While an append is being published, returns the manifest that agrees with what TFDS would read."""
+    with contextlib.suppress(FileNotFoundError):
+        if (folder / NEXT_MANIFEST).is_file():
+            upcoming, splits = _read(folder, NEXT_MANIFEST), files.read_json(folder / DATASET_INFO)["splits"]
+            if len(upcoming.shards) == sum(len(split["shardLengths"]) for split in splits):
+                return upcoming
+    return _read(folder, MANIFEST)
+
+
+def _read(folder: UPath, name: str) -> Manifest:
+    file = folder / name
     content = files.read_json(file)
     version = content.get("format_version") if isinstance(content, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
@@ -113,7 +128,7 @@ def read(folder: UPath) -> Manifest:
             f"{folder} is in format version {version}, and this robo_datasets reads up to version {FORMAT_VERSION}. "
             "Upgrade robo_datasets."
         )
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise Error(f"{file} has no valid format_version. Restore it, or build the dataset again with --overwrite.")
     manifest = from_json(content, Manifest, where=file)
     for field in manifest.fields + manifest.metadata_fields:

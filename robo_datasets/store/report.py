@@ -1,11 +1,13 @@
 """Puts a manifest into words, for the end of a build and for `info`."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from upath import UPath
 
 from robo_datasets.errors import counted, listed
 from robo_datasets.progress import size_text
+from robo_datasets.selection import EpisodeRanges
 from robo_datasets.store.fields import Field
 from robo_datasets.store.manifest import Manifest, Note, NoteKind, Shard, Skipped
 
@@ -18,8 +20,8 @@ _HEADINGS: dict[NoteKind, str] = {
 _SKIPPED_SHOWN = 20
 
 
-def of_build(manifest: Manifest, folder: UPath) -> str:
-    return "\n".join([f"Built {manifest.full_name} in {folder}", *body_lines(manifest), *load_lines(manifest, folder)])
+def of_build(manifest: Manifest, folder: UPath, *, done: str = "Built") -> str:
+    return "\n".join([f"{done} {manifest.full_name} in {folder}", *body_lines(manifest), *load_lines(manifest, folder)])
 
 
 def body_lines(manifest: Manifest) -> list[str]:
@@ -56,13 +58,23 @@ def note_lines(notes: Iterable[Note], skipped: Sequence[Skipped], episodes: int)
         lines += [f"  {', '.join(fields)}: {text}" if any(fields) else f"  {text}" for text, fields in texts.items()]
     if skipped:
         lines.append(f"Skipped {counted(len(skipped), 'episode')}")
-        for skip in skipped[:_SKIPPED_SHOWN]:
-            lines.append(
-                f"  {skip.reason}" if repr(skip.episode_id) in skip.reason else f"  {skip.episode_id}: {skip.reason}"
-            )
-        if len(skipped) > _SKIPPED_SHOWN:
-            lines.append(f"  and {len(skipped) - _SKIPPED_SHOWN:,} more, which `info --json` lists")
+        by_reason: dict[str, list[Skipped]] = {}
+        for skip in skipped:
+            by_reason.setdefault(_kind_of(skip), []).append(skip)
+        for first, *others in list(by_reason.values())[:_SKIPPED_SHOWN]:
+            line = first.reason if repr(first.episode_id) in first.reason else f"{first.episode_id}: {first.reason}"
+            lines.append(f"  {line}")
+            if others:
+                indices = listed(str(EpisodeRanges.parse([skip.episode_index for skip in others])).split(","), most=30)
+                lines.append(f"    Likewise {listed([skip.episode_id for skip in others])} (episodes {indices}).")
+        if len(by_reason) > _SKIPPED_SHOWN:
+            lines.append(f"  and {len(by_reason) - _SKIPPED_SHOWN:,} more reasons, which `info --json` lists")
     return lines
+
+
+def _kind_of(skip: Skipped) -> str:
+    """Returns a reason without what differs between episodes that fail alike: their names, files and numbers."""
+    return re.sub(r"\S*[/\\]\S*(?<!')(?=\s|$)|\d[\d,.]*", "", skip.reason.replace(skip.episode_id, ""))
 
 
 def load_lines(manifest: Manifest, folder: UPath) -> list[str]:

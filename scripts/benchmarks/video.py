@@ -85,10 +85,9 @@ def build(source: str, data_dir: str, workers: int) -> Figures:
 def list_episodes(source: str) -> Figures:
     from robo_datasets import files
     from robo_datasets.sources.lerobot.reader import LeRobotReader
-    from robo_datasets.sources.reader import ReadOptions
 
     start = time.perf_counter()
-    episodes = LeRobotReader(files.path(source), ReadOptions()).list_episodes()
+    episodes = LeRobotReader().list_episodes(files.path(source))
     return {"seconds": time.perf_counter() - start, "episodes": sum(not episode.error for episode in episodes)}
 
 

@@ -11,8 +11,8 @@ from benchmarks import servers
 from source_files import is_published, shard_bytes, write_pusht, write_rollouts
 
 import robo_datasets as rd
-from robo_datasets.building.options import Execution
 from robo_datasets.building.run import cluster as on_cluster
+from robo_datasets.options import Execution
 
 pytest.importorskip("distributed")
 

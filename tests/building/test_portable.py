@@ -16,8 +16,8 @@ from source_files import is_published, shard_bytes, write_rollouts
 
 import robo_datasets as rd
 from robo_datasets import files
-from robo_datasets.building.options import Execution
 from robo_datasets.building.run import cluster, pipeline
+from robo_datasets.options import Execution
 
 
 @pytest.fixture(scope="module")

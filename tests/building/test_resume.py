@@ -56,7 +56,7 @@ def written(monkeypatch):
 
     def logged(self, plan, tick):
         write(self, plan, tick)
-        log.extend(ref.id for _, ref in plan.episodes())
+        log.extend(item.id for item in plan.items())
 
     monkeypatch.setattr(shard.ShardWriter, "__call__", logged)
     return log
@@ -195,7 +195,7 @@ def test_two_builds_at_once_leave_one_whole_dataset(tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         folder, refusal = sorted(pool.map(attempt, [4, 6]), key=lambda outcome: isinstance(outcome, str))
-    assert "--resize was" in refusal
+    assert "resize was" in refusal
     assert rd.verify(folder, source=tmp_path / "source").episodes == 6
 
 
@@ -252,25 +252,36 @@ print(signal.pthread_sigmask(signal.SIG_BLOCK, []))
     assert run("python", "-c", program).stdout.split() == ["None", "set()"]
 
 
-@pytest.mark.parametrize("change", ["what listing learned", "a helper", "nothing"])
+@pytest.mark.parametrize("change", ["what listing learned", "a helper", "a constant", "nothing"])
 def test_work_is_reused_only_under_the_same_builder(tmp_path, change):
-    def attempt(offset, helper):
+    def attempt(offset, helper, constant=0):
         class Mine(rd.Builder, skip_registration=True):
+            OFFSETS = {"x": [constant]}
+
             def list_episodes(self, source):
                 self.offset = offset
                 return [rd.EpisodeRef(str(number), split="train", fingerprint="") for number in range(3)]
 
             def read_episode(self, episode):
                 reads.append(episode.id)
-                return {"action": [] if episode.id in broken else [helper() + self.offset]}
+                return {
+                    "action": []
+                    if episode.id == "2" and broken.exists()
+                    else [helper() + self.offset + self.OFFSETS["x"][0]]
+                }
 
         return rd.build(Mine, data_dir=tmp_path, workers=1).data_dir
 
-    reads, broken = [], {"2"}
+    reads, broken = [], tmp_path / "broken"
+    broken.touch()
     with pytest.raises(rd.Error, match="no steps"):
         attempt(0, lambda: 1)
     reads.clear()
-    broken.clear()
-    folder = attempt(int(change == "what listing learned"), (lambda: 2) if change == "a helper" else (lambda: 1))
+    broken.unlink()
+    folder = attempt(
+        int(change == "what listing learned"),
+        (lambda: 2) if change == "a helper" else (lambda: 1),
+        int(change == "a constant"),
+    )
     assert [episode["action"][0] for episode in rd.episodes(folder)] == [1 if change == "nothing" else 2] * 3
     assert ("1" in reads) == (change != "nothing")

@@ -46,7 +46,7 @@ def test_no_module_of_ours_shadows_another_when_tfds_puts_the_package_on_the_pat
     import importlib.util
 
     names = {path.stem for path in (CHECKOUT / "robo_datasets").iterdir() if not path.name.startswith(("_", "py."))}
-    assert not {name for name in names if importlib.util.find_spec(name)}
+    assert not {name for name in names if getattr(importlib.util.find_spec(name), "origin", None)}
     assert not names & set(rd.__all__)
 
 

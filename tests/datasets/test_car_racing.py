@@ -99,7 +99,7 @@ def flip_a_pixel(file):
         (changed(reward=np.zeros(4)), "'reward' .* has 4 steps but 'obs' has 5"),
         (changed(obs=rollout(5, side=6)["obs"]), r"\[6, 6, 3\] png here but uint8 \[8, 8, 3\] png in episode '0'"),
         (changed(action=np.zeros((5, 2))), r"'action' is float32 \[2\] here"),
-        (changed(reward=None), "lacks 'reward'.*--fields"),
+        (changed(reward=None), "lacks 'reward'.*fields="),
         (changed(**rollout(0)), "no steps"),
         (changed(obs=None), "is no rollout"),
     ],
@@ -109,7 +109,7 @@ def test_a_bad_file_is_named_or_skipped(tmp_path, capsys, damage, message):
     damage(tmp_path / "source/2.npz")
     with pytest.raises(rd.Error, match=message) as raised:
         build(tmp_path / "source", tmp_path / "data")
-    assert all(part in str(raised.value) for part in ("episode '2'", "2.npz", "--skip-bad"))
+    assert all(part in str(raised.value) for part in ("episode '2'", "2.npz", "skip_bad=True"))
     assert not is_published(tmp_path)
 
     records = build(tmp_path / "source", tmp_path / "data", skip_bad=True, num_shards=1)

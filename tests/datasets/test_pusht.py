@@ -138,7 +138,7 @@ def test_a_download_with_the_wrong_checksum_is_refused(tmp_path, served_zip):
 
 
 def test_a_dry_run_downloads_nothing(tmp_path, served_zip):
-    with pytest.raises(rd.Error, match="--source"):
+    with pytest.raises(rd.Error, match="source="):
         rd.build("pusht", data_dir=tmp_path / "data", dry_run=True)
     assert not (tmp_path / "data").exists()
 

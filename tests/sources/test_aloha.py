@@ -90,7 +90,7 @@ def test_a_jpeg_cut_short_is_refused_unless_its_camera_is_left_out(tmp_path):
     frames = [*map(jpeg, noise(3))]
     write(tmp_path / "source/episode_0.hdf5", {"top": [*frames[:2], frames[2][:-40]]}, compress=True)
     with pytest.raises(
-        rd.Error, match="episode_0.hdf5: frame 2 of /observations/images/top is not a whole JPEG.*--fields"
+        rd.Error, match="episode_0.hdf5: frame 2 of /observations/images/top is not a whole JPEG.*fields="
     ):
         Built(tmp_path / "source", tmp_path / "data")
     assert "action" in Built(tmp_path / "source", tmp_path / "data", fields=["action"]).dataset.fields

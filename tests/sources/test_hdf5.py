@@ -10,7 +10,6 @@ from imported import Built
 import robo_datasets as rd
 from robo_datasets import files
 from robo_datasets.sources.io import hdf5
-from robo_datasets.sources.reader import ReadOptions
 from robo_datasets.sources.robomimic import RobomimicReader
 
 ACTIONS = np.arange(6, dtype=np.float32).reshape(3, 2)
@@ -150,4 +149,4 @@ def test_a_file_cut_anywhere_is_refused(source):
     for size in np.random.default_rng(0).integers(0, len(whole), 40):
         file.write_bytes(whole[:size])
         with pytest.raises(rd.Error, match="truncated"):
-            RobomimicReader(files.path(file), ReadOptions()).list_episodes()
+            RobomimicReader().list_episodes(files.path(file))

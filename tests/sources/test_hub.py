@@ -19,7 +19,6 @@ from robo_datasets.errors import SetupError
 from robo_datasets.sources.io import downloads
 from robo_datasets.sources.io import hub as hub_module
 from robo_datasets.sources.lerobot.reader import LeRobotReader
-from robo_datasets.sources.reader import ReadOptions
 
 URL = "hf://datasets/lab/arm"
 LENGTHS = (5, 3, 4, 2)
@@ -71,8 +70,10 @@ def test_a_camera_that_is_left_out_is_not_fetched(hub, tmp_path):
 
 def test_the_size_of_a_large_download_is_estimated_from_a_sample(hub, monkeypatch):
     monkeypatch.setattr(hub_module, "_SIZED_FILES", 4)
-    reader = LeRobotReader(files.path(URL), ReadOptions())
-    said = re.match(r"To fetch: about ([\d.]+) kB in 8 files", reader.announce(reader.list_episodes()), re.I)
+    reader = LeRobotReader()
+    said = re.match(
+        r"To fetch: about ([\d.]+) kB in 8 files", reader.announce(reader.list_episodes(files.path(URL))), re.I
+    )
     size = sum(file.stat().st_size for file in hub.source.rglob("episode_*"))
     assert float(said[1]) == pytest.approx(size / 1000, rel=0.2)
     assert not hub.episode_downloads()
@@ -148,14 +149,14 @@ def test_a_gated_repository_says_so(hub, tmp_path, monkeypatch, token, message):
 
 
 def test_a_push_during_the_build_does_not_reach_a_worker(hub, tmp_path):
-    reader = LeRobotReader(files.path(URL), ReadOptions())
-    episodes = reader.list_episodes()
+    reader = LeRobotReader()
+    episodes = reader.list_episodes(files.path(URL))
     reader.read_episode(episodes[0])
     lr.write_video(lr.video_file(hub.source, 1), [7, 7, 7])
     hub.publish("lab/arm", hub.source)
     frames = pickle.loads(pickle.dumps(reader)).read_episode(episodes[1])["observation/top"].values
     assert lr.numbers(list(frames)) == lr.expected(1, 3)
-    assert LeRobotReader(files.path(URL), ReadOptions()).list_episodes()[1].fingerprint != episodes[1].fingerprint
+    assert LeRobotReader().list_episodes(files.path(URL))[1].fingerprint != episodes[1].fingerprint
 
 
 @pytest.mark.parametrize("revision", ["v3.0", "refs/pr/1"])
@@ -168,7 +169,7 @@ def test_a_revision_can_be_named(hub, tmp_path, revision):
 def test_a_missing_file_is_one_bad_episode(hub, tmp_path):
     (hub.source / VIDEO).unlink()
     hub.publish("lab/arm", hub.source)
-    with pytest.raises(rd.Error, match="episode_000001.mp4 is not on the hub.*--skip-bad"):
+    with pytest.raises(rd.Error, match="episode_000001.mp4 is not on the hub.*skip_bad=True"):
         built(tmp_path)
     lr.check(built(tmp_path, skip_bad=True), {0: 5, 2: 4, 3: 2})
 

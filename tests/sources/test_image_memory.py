@@ -9,7 +9,6 @@ from imported import Built
 import robo_datasets as rd
 from robo_datasets import files
 from robo_datasets.sources.image_memory import ImageMemoryReader
-from robo_datasets.sources.reader import ReadOptions
 
 
 def write(file, filled, slots, *, steps=3, size=(4, 6), seed=0):
@@ -123,9 +122,9 @@ def test_actions_of_another_length_are_refused(tmp_path):
 
 def test_a_large_array_is_never_held_whole(tmp_path):
     write(tmp_path / "0mem.hdf5", 1, 12, steps=60, size=(120, 180))  # 187 MB, nearly all of it a hole in the file.
-    reader = ImageMemoryReader(files.path(tmp_path), ReadOptions())
+    reader = ImageMemoryReader()
     tracemalloc.start()
-    [episode] = reader.list_episodes()
+    [episode] = reader.list_episodes(files.path(tmp_path))
     count = sum(1 for _ in reader.read_episode(episode)["observation/image"].values())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

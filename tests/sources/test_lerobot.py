@@ -1,5 +1,6 @@
 """LeRobot's tables and metadata, as public datasets really have them."""
 
+import functools
 import json
 import re
 import shutil
@@ -17,8 +18,8 @@ from PIL import Image
 
 import robo_datasets as rd
 from robo_datasets import files
+from robo_datasets.options import Options
 from robo_datasets.sources.lerobot.reader import LeRobotReader
-from robo_datasets.sources.reader import ReadOptions
 from robo_datasets.store import manifest
 
 LENGTHS = (5, 3, 4)
@@ -36,7 +37,10 @@ def v3(tmp_path):
 
 
 def reader_of(source, **options):
-    return LeRobotReader(files.path(source), ReadOptions(**options))
+    reader = LeRobotReader()
+    reader.options = Options(**options)
+    reader.list_episodes = functools.partial(reader.list_episodes, files.path(source))
+    return reader
 
 
 def first_episode(source):
@@ -117,7 +121,7 @@ def test_extra_columns_are_kept_and_take_no_other_fields_name(tmp_path):
 def test_a_ragged_or_gappy_column_is_refused_until_left_out(tmp_path, values, cause):
     source = lr.write(tmp_path / "source", [3])
     lr.edit_table(lr.data_file(source, 0), {"contacts": values})
-    with pytest.raises(rd.Error, match=f"'contacts' has .*{cause}.*--fields"):
+    with pytest.raises(rd.Error, match=f"'contacts' has .*{cause}.*fields="):
         lr.built(source)
     lr.check(lr.built(source, fields="observation,action,language_instruction"), [3])
 
@@ -210,8 +214,8 @@ def test_episodes_that_the_metadata_forgot_are_reported(v2):
     lr.write_lines(v2 / "meta/episodes.jsonl", [{"episode_index": 0, "tasks": ["task 0"], "length": 5}])
     reader = reader_of(v2)
     reader.list_episodes()
-    assert "counts 3 episodes" in reader.notes[0]
-    assert "episode_000002.parquet" in reader.notes[1]
+    assert "counts 3 episodes" in reader.facts.notes[0]
+    assert "episode_000002.parquet" in reader.facts.notes[1]
 
 
 @pytest.mark.parametrize("column", ["task", "__index_level_0__"])
@@ -295,7 +299,7 @@ def test_a_camera_without_files_names_the_fields_that_build(v2):
 @pytest.mark.parametrize("option", [{"skip_bad": True}, {"episodes": "0,2"}])
 def test_a_partial_copy_keeps_its_episode_numbers(v2, lost, option):
     lost(v2, 1).unlink()
-    with pytest.raises(rd.Error, match=r"episode_000001\.\w+ is missing.*--skip-bad or --episodes 0,2"):
+    with pytest.raises(rd.Error, match=r"episode_000001\.\w+ is missing.*skip_bad=True or episodes='0,2'"):
         lr.built(v2)
     lr.check(lr.built(v2, **option), {0: 5, 2: 4})
 
@@ -412,7 +416,7 @@ def test_a_real_recording_equals_an_independent_reading(recordings, tmp_path, re
     if option:
         with pytest.raises(rd.Error) as raised:
             lr.build(source, tmp_path)
-        options[option] = re.search(rf"--{option} ([^`\s]*\w)", str(raised.value))[1]
+        options[option] = re.search(rf"(?:--{option} |{option}=')([^`'\s]*\w)", str(raised.value))[1]
     builder = tfds.builder_from_directory(str(lr.build(source, tmp_path, workers=2, **options)))
     records = {int(record["episode_metadata"]["episode_index"]): record for record in builder.as_dataset(split="all")}
     rows = pa.concat_tables(map(pq.read_table, sorted(source.glob("data/*/*.parquet")))).to_pylist()

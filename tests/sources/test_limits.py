@@ -23,7 +23,7 @@ class Pictures(rd.Builder):
     def read_episode(self, episode):
         return {"observation/image": [open(episode.location, "rb").read()]}
 
-list(detect.readers()), rd.build, __import__("zarr"), __import__("imagecodecs").blosc_decode
+list(detect.formats()), rd.build, __import__("zarr"), __import__("imagecodecs").blosc_decode
 cap = psutil.Process().memory_info().vms + (700 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 messages = {}

@@ -123,7 +123,7 @@ def test_a_missing_chunk_is_zeros_only_on_request(tmp_path, zarr_format):
     arrays = pusht_arrays(13)
     arrays["img"][8:12] = 0
     tree = write_zarr(tmp_path / "x.zarr", arrays, [5, 1, 7], zarr_format=zarr_format, empty_chunks=False)
-    with pytest.raises(rd.Error, match=r"episode_2.*data/img/(c/)?2.0.0.0 is missing.*--allow-missing-chunks"):
+    with pytest.raises(rd.Error, match=r"episode_2.*data/img/(c/)?2.0.0.0 is missing.*allow_missing_chunks=True"):
         build(tree)
     assert not is_published(tmp_path)
     assert len(build(tree, skip_bad=True)) == 2

@@ -178,7 +178,7 @@ def rewrite(name, change):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: (folder / SHARD).unlink(), f"{SHARD} is missing.*--episodes"),
+        (lambda folder: (folder / SHARD).unlink(), f"{SHARD} is missing.*episodes="),
         (rewrite(SHARD, lambda data: data[:-9]), f"{SHARD}, record 1"),
         (rewrite(SHARD, lambda data: data[:50] + b"?" + data[51:]), f"{SHARD}, record 0.*checksum"),
         (rewrite(SHARD, lambda data: b"version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
@@ -222,8 +222,8 @@ def test_listing_opens_no_shard_and_imports_no_tensorflow(tmp_path, run):
     (tmp_path / "theirs-train.tfrecord-00000-of-00001").write_bytes(b"unreadable")
     set_split(shardLengths=["5000"])(tmp_path)
     program = (
-        "import sys; from robo_datasets import files; from robo_datasets.sources import reader, rlds;"
-        "episodes = rlds.RldsReader(files.path(sys.argv[1]), reader.ReadOptions()).list_episodes();"
+        "import sys; from robo_datasets import files; from robo_datasets.sources import rlds;"
+        "episodes = rlds.RldsReader().list_episodes(files.path(sys.argv[1]));"
         "print(sum(not episode.error for episode in episodes), 'tensorflow' in sys.modules)"
     )
     assert run("python", "-c", program, tmp_path).stdout.split() == ["5000", "False"]

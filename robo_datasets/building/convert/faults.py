@@ -9,7 +9,7 @@ from pathlib import Path
 
 from robo_datasets import retries
 from robo_datasets.errors import Error, SetupError, describe
-from robo_datasets.sources.episode import EpisodeRef
+from robo_datasets.sources.source import EpisodeRef
 
 _LIBRARIES = (str(Path(__file__).parents[2]), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
 

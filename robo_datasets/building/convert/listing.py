@@ -1,127 +1,173 @@
-"""Lists a source, and narrows it to the episodes to build."""
+"""Chooses the episodes to build, and gives each its id, index and split."""
 
 import dataclasses
-import functools
 import hashlib
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from upath import UPath
 
-from robo_datasets import files, limits
-from robo_datasets.building.convert import splits
-from robo_datasets.building.options import BuildOptions
-from robo_datasets.building.recipe import Recipe, needs_source
+from robo_datasets.building.convert.reading import Reading
 from robo_datasets.errors import Error, SetupError, counted, listed
+from robo_datasets.options import Options, check_split_name
 from robo_datasets.selection import EpisodeRanges
-from robo_datasets.sources.episode import EpisodeRef
-from robo_datasets.sources.reader import Reader
+from robo_datasets.sources.source import EpisodeRef
 from robo_datasets.store.manifest import Note, Skipped
+
+DEFAULT_EVAL_FRACTION = 0.1
+EVAL_NAMES = ("eval", "val", "valid")
+
+
+class Item(NamedTuple):
+    """An episode of the build."""
+
+    ref: EpisodeRef
+    part: int  # Which of the build's readings has it.
+    id: str
+    episode_index: int
+    split: str = ""
+    fingerprint: str = ""
+
+    def identity(self) -> bytes:
+        """Returns bytes that change whenever the episode's record might."""
+        return repr((self.id, self.ref.location, self.episode_index, self.fingerprint)).encode()
 
 
 @dataclasses.dataclass(frozen=True)
 class Listing:
-    """The episodes to build, in source order, as parallel columns: a million of them must stay small."""
-
-    refs: list[EpisodeRef]
-    indices: list[int]
-    splits: list[str]
-    fingerprints: list[str]
+    readings: Sequence[Reading]
+    items: list[Item]  # In the order of their indices.
     skipped: list[Skipped]  # Known to be bad without reading them.
+    excluded: list[Item]
     notes: list[Note]
-    learned: dict[str, object]  # What `list_episodes` set on the recipe, which may shape every episode.
-
-    def identity(self, position: int) -> bytes:
-        """Returns bytes that change whenever the episode's record might."""
-        ref = self.refs[position]
-        return repr((ref.id, ref.location, self.indices[position], self.fingerprints[position])).encode()
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr([skip.episode_id for skip in self.skipped]).encode())
-        for position, split in enumerate(self.splits):
-            digest.update(self.identity(position) + split.encode())
+        for item in self.items:
+            digest.update(item.identity() + item.split.encode())
         return digest.hexdigest()
 
-
-def _list_all(recipe: Recipe, source: UPath | None) -> list[EpisodeRef]:
-    if source is not None and source.protocol != "hf" and not source.exists():
-        raise SetupError(f"The source {source} does not exist. Check the path.")
-    try:
-        refs = list(recipe.list_episodes(source))
-    except (AttributeError, TypeError) as error:
-        if source is None and "NoneType" in str(error):  # Only a builder that ignores its source may go without.
-            raise needs_source(recipe.name) from error
-        raise
-    if not refs:
-        raise SetupError(f"No episodes were found in {source}. Check that this is the source of {recipe.name}.")
-    limits.check(f"episodes in {source}", len(refs), limits.EPISODES)
-    if not all(isinstance(ref, EpisodeRef) and isinstance(ref.id, str) for ref in refs):
-        raise SetupError("list_episodes must return rd.EpisodeRef objects, each with text as its id.")
-    if len({ref.id for ref in refs}) < len(refs):
-        repeated = [name for name, count in Counter(ref.id for ref in refs).items() if count > 1]
-        raise SetupError(f"Several episodes in {source} share an id: {listed(repeated)}. Give each a name of its own.")
-    return refs
+    def of_part(self, part: int) -> list[Item]:
+        return [item for item in self.items if item.part == part]
 
 
-def choose(recipe: Recipe, source: UPath | None, options: BuildOptions) -> Listing:
-    """Readies the recipe for reading, and returns the episodes that the options ask for."""
-    recipe.options, recipe.notes = options, []
-    before = dict(vars(recipe))
-    refs = _list_all(recipe, source)
-    # A reader's fingerprints already cover what it knows.
-    learned = {k: v for k, v in vars(recipe).items() if v is not before.get(k) and not isinstance(v, Reader)}
-    indices = np.fromiter((i if ref.index is None else ref.index for i, ref in enumerate(refs)), np.int64, len(refs))
-    if indices[0] < 0 or (np.diff(indices) <= 0).any():
-        raise SetupError(
-            f"The episode indices of {source} do not rise from 0 or more. List each episode once, in order."
-        )
-    chosen = np.ones(len(refs), bool)
-    if options.episodes:
-        chosen = EpisodeRanges.parse(options.episodes).mask(indices, where=str(source))
+class Namer:
+    """Gives episodes ids and indices that the dataset does not have yet."""
 
-    bad = [position for position in np.flatnonzero(chosen).tolist() if refs[position].error]
-    if bad and (not options.skip_bad or len(bad) == chosen.sum()):
-        raise _unreadable(refs, indices, chosen, bad)
-    skipped = [Skipped(refs[position].id, int(indices[position]), str(refs[position].error)) for position in bad]
-    chosen[bad] = False
-    refs, indices = [refs[position] for position in np.flatnonzero(chosen)], indices[chosen]
+    def __init__(self, ids: Iterable[str] = (), indices: Iterable[int] = ()) -> None:
+        self._ids, self._indices = set(ids), set(indices)
+        self._next = max(self._indices, default=-1) + 1
 
-    sides, notes = splits.assign(refs, options)
-    if options.max_examples_per_split:
-        kept, taken = [], Counter[str]()
-        for position, side in enumerate(sides):
-            taken[side] += 1
-            if taken[side] <= options.max_examples_per_split:
-                kept.append(position)
-        refs, indices, sides = [refs[i] for i in kept], indices[kept], [sides[i] for i in kept]
-    notes = [Note("warning", text) for text in recipe.notes] + notes
-    return Listing(refs, indices.tolist(), sides, list(_fingerprints(refs, source)), skipped, notes, learned)
+    def name(self, items: Sequence[Item], reading: Reading, prefix: str = "") -> list[Item]:
+        """An index stays if it is free. If any id of a source is taken, all of them get its folder's name in front."""
+        place = reading.location
+        label = "source" if place is None else (place.parent if re.fullmatch(r"[\d.]{5,}", place.name) else place).name
+        number = 1
+        while any(prefix + item.ref.id in self._ids for item in items):
+            prefix, number = f"{label}/" if number == 1 else f"{label}_{number}/", number + 1
+        named = []
+        for item in items:
+            index = self._next if item.episode_index in self._indices else item.episode_index
+            self._indices.add(index)
+            self._ids.add(prefix + item.ref.id)
+            self._next = max(self._next, index + 1)
+            named.append(item._replace(id=prefix + item.ref.id, episode_index=index))
+        return named
 
 
-def _unreadable(refs: list[EpisodeRef], indices: np.ndarray, chosen: np.ndarray, bad: list[int]) -> Error:
-    first = refs[bad[0]]
-    message = f"episode {first.id!r}: {first.error}"
-    good = np.setdiff1d(np.flatnonzero(chosen), bad)
+def every_item(reading: Reading, part: int) -> list[Item]:
+    refs, indices = reading.list_episodes()
+    return [Item(ref, part, ref.id, index) for ref, index in zip(refs, indices.tolist(), strict=True)]
+
+
+def of(readings: Sequence[Reading], options: Options) -> Listing:
+    """Lists the sources of a new dataset."""
+    namer = Namer()
+    items = [item for part, reading in enumerate(readings) for item in namer.name(every_item(reading, part), reading)]
+    items.sort(key=lambda item: item.episode_index)
+    chosen, excluded = choose(items, options, where=listed([reading.name for reading in readings]))
+    if not chosen:
+        raise SetupError("--exclude leaves no episode to build. Exclude fewer.")
+    return complete(readings, chosen, excluded, options, is_new=True)
+
+
+def choose(items: list[Item], options: Options, *, where: str) -> tuple[list[Item], list[Item]]:
+    """Returns the episodes that are asked for, and those that are excluded."""
+    indices = np.array([item.episode_index for item in items])
+    asked, barred = (
+        EpisodeRanges.parse(text).mask(indices, where=where) if text else np.full(len(items), default)
+        for text, default in ((options.episodes, True), (options.exclude, False))
+    )
+    return [items[i] for i in np.flatnonzero(asked & ~barred)], [items[i] for i in np.flatnonzero(barred)]
+
+
+def complete(
+    readings: Sequence[Reading], items: list[Item], excluded: list[Item], options: Options, *, is_new: bool
+) -> Listing:
+    """Sets the unreadable episodes aside, and gives the others their splits and fingerprints."""
+    for unused in set.intersection(*(set(reading.unused) for reading in readings)):
+        raise SetupError(f"{unused} has no effect on {readings[0].name}, whose format has no use for it. Leave it out.")
+    bad, items = [item for item in items if item.ref.error], [item for item in items if not item.ref.error]
+    if bad and not (options.skip_bad and (items or not is_new)):
+        raise _unreadable(bad, items, offers_indices=is_new)
+    sides, notes = _splits(items, options, fills_empty=is_new)
+    taken = Counter[str]()
+    kept = []
+    for item, side in zip(items, sides, strict=True):
+        taken[side] += 1
+        if taken[side] <= (options.max_examples_per_split or len(items)):
+            kept.append((item, side))
+    marks = [
+        iter(r.fingerprints([item.ref for item, _ in kept if item.part == part])) for part, r in enumerate(readings)
+    ]
+    items = [item._replace(split=side, fingerprint=next(marks[item.part])) for item, side in kept]
+    if excluded:
+        indices = EpisodeRanges.parse([item.episode_index for item in excluded])
+        notes.append(Note("left out", f"{counted(len(excluded), 'episode')} excluded: {indices}"))
+    for reading in readings:
+        notes[:0] = [Note("warning", text) for text in reading.facts.notes]
+        notes += [Note("conversion", text) for text in reading.conversions]
+    skipped = [Skipped(item.id, item.episode_index, str(item.ref.error)) for item in bad]
+    return Listing(readings, items, skipped, excluded, notes)
+
+
+def _unreadable(bad: list[Item], good: list[Item], *, offers_indices: bool) -> Error:
+    message = f"episode {bad[0].ref.id!r}: {bad[0].ref.error}"
     if len(bad) > 1:
-        message += f" In all, {len(bad):,} of {counted(int(chosen.sum()), 'episode')} cannot be read."
-    if not len(good):
+        message += f" In all, {len(bad):,} of {counted(len(bad) + len(good), 'episode')} cannot be read."
+    if not good:
         return Error(message)
-    readable = str(EpisodeRanges.parse(indices[good].tolist()))
-    choice = f"--episodes {readable}" if len(readable) < 60 else "--episodes"
+    readable = str(EpisodeRanges.parse([item.episode_index for item in good]))
+    choice = f"--episodes {readable}" if len(readable) < 60 and offers_indices else "--episodes"
     return Error(f"{message} To build the rest, pass --skip-bad or {choice}.")
 
 
-def _fingerprints(refs: list[EpisodeRef], source: UPath | None) -> Iterator[str]:
-    @functools.cache
-    def of_source() -> str:
-        return "" if source is None else files.fingerprint(source)
+def _draw(episode_id: str) -> float:
+    """Returns a number in [0, 1) that depends on the id alone. Changing this would move episodes between splits."""
+    return int.from_bytes(hashlib.sha256(episode_id.encode(errors="surrogateescape")).digest()[:6], "big") / 2**48
 
-    @functools.lru_cache(maxsize=16)
-    def of_file(location: str) -> str:
-        try:
-            return files.fingerprint(location) if location else of_source()
-        except (OSError, ValueError):  # The location is no file, so any change to the source must count.
-            return of_source()
 
-    return (of_file(ref.file) if ref.fingerprint is None else ref.fingerprint for ref in refs)
+def _splits(items: Sequence[Item], options: Options, *, fills_empty: bool) -> tuple[list[str], list[Note]]:
+    """Returns the splits: an episode's own where it has one and no `eval_fraction` is asked for, else by its hash."""
+    held_out, notes = options.eval_split_name, []
+    own = {item.ref.split for item in items if item.ref.split is not None}
+    fraction = DEFAULT_EVAL_FRACTION if options.eval_fraction is None else options.eval_fraction
+    if own and options.eval_fraction is not None:
+        notes.append(Note("conversion", f"--eval-fraction replaces the source's splits ({', '.join(sorted(own))})"))
+        own = set()
+    names = {name: check_split_name(held_out if name in EVAL_NAMES else name) for name in own}
+    for name, renamed in sorted(names.items()):
+        if name not in (renamed, "eval"):
+            notes.append(Note("conversion", f"the source's split {name!r} is named {renamed!r}"))
+
+    sides = [names.get(item.ref.split or "") or (held_out if _draw(item.id) < fraction else "train") for item in items]
+    if fills_empty and not own and fraction and len(set(sides)) == 1 and sides != ["train"]:
+        # The episode nearest the line is the likeliest to keep its side as the data grows.
+        empty, nearest = (held_out, min) if sides[0] == "train" else ("train", max)
+        position = nearest(range(len(items)), key=lambda i: _draw(items[i].id))
+        sides[position] = empty
+        text = f"the hash left {empty!r} empty, so episode {items[position].id!r} was moved to it"
+        notes.append(Note("warning", f"{text}; --append keeps it there, and a new build of more episodes may not"))
+    return sides, notes

@@ -1,56 +1,60 @@
 """Learns the features from the first episodes, and divides the listing into shards."""
 
 import dataclasses
+import functools
 import hashlib
-import importlib.metadata
 import math
 import operator
 import pickle
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from robo_datasets.building import code_identity
-from robo_datasets.building.convert.episode import PreparedEpisode
+from robo_datasets import __version__, files
+from robo_datasets.building.convert.episode import prepare
 from robo_datasets.building.convert.faults import BadEpisode, blaming
-from robo_datasets.building.convert.listing import Listing
-from robo_datasets.building.convert.spec import Spec
-from robo_datasets.building.recipe import Recipe
-from robo_datasets.errors import Error
-from robo_datasets.sources.episode import EpisodeRef
+from robo_datasets.building.convert.listing import Item, Listing
+from robo_datasets.building.convert.reading import Reading
+from robo_datasets.building.convert.spec import Spec, differences
+from robo_datasets.editing.episode import LeftOut
+from robo_datasets.editing.transforms import is_named
+from robo_datasets.errors import Error, SetupError, listed, unknown
+from robo_datasets.options import CHOICES, Options
+from robo_datasets.selection import choose_fields, covers
+from robo_datasets.sources.source import EpisodeRef
 from robo_datasets.store import features
-from robo_datasets.store.manifest import FORMAT_VERSION, Note
+from robo_datasets.store.manifest import FORMAT_VERSION, Manifest, Note
 
 _MIN_SHARDS = 16  # So that a small job still fills a machine.
 _SMALL_SHARD_BYTES, _SMALL_SHARDS = 64 << 20, 1024  # Past this many, shards grow instead,
 _LARGE_SHARD_BYTES = 1 << 30  # up to this size.
 _VOTERS = 5
-_UNKNOWN_STEPS = 500
+_ADDED_SHARD_BYTES = 16 << 20  # An append makes few shards, or a year of them would leave thousands.
 _as_tuple = operator.attrgetter(*(field.name for field in dataclasses.fields(EpisodeRef)))
 
 
 @dataclasses.dataclass(frozen=True)
 class ShardPlan:
-    """A run of one split's episodes. This is all that Beam carries."""
+    """A run of one split's episodes."""
 
     key: str  # Changes whenever the shard's bytes might, so finished work is found by it.
     split: str
     count: int
+    first_index: int
     packed: bytes
 
-    def episodes(self) -> Iterator[tuple[int, EpisodeRef]]:
-        """Yields each episode's index and reference."""
-        for index, values in pickle.loads(zlib.decompress(self.packed)):  # Made by the driver, never read from a file.
-            yield index, EpisodeRef(*values)
+    def items(self) -> Iterator[Item]:
+        for values, *rest in pickle.loads(zlib.decompress(self.packed)):  # Made by the driver.
+            yield Item(EpisodeRef(*values), *rest)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     spec: Spec
     shards: list[ShardPlan]
-    estimated_bytes: int
+    rough_bytes: int  # From one frame of one episode. It sets the number of shards.
     first_notes: list[Note]  # What one episode showed, for a dry run.
 
 
@@ -60,23 +64,39 @@ class _Probe:
     steps: int
     step_bytes: int
     notes: list[Note]
+    names: list[str]  # Every field that an option may name.
+    cameras: list[str]
 
 
-def make(recipe: Recipe, listing: Listing, version: str) -> Plan:
-    """Plans the shards. The result depends on the source and the options, never on the workers."""
-    probe = _probe(recipe, listing)
-    salt = _salt(recipe, listing, probe.spec, version)
-    shards, total = [], 0
-    sides = np.array(listing.splits, object)
-    for split in sorted(set(listing.splits), key=lambda name: (name != "train", name)):
-        positions = np.flatnonzero(sides == split)
-        size = probe.step_bytes * sum(listing.refs[position].steps or probe.steps for position in positions)
+def make(listing: Listing, version: str, *, base: Manifest | None = None) -> Plan:
+    """Plans the shards, or those to add to `base`. They depend on the sources and options, never on the workers."""
+    options = listing.readings[0].options
+    found = {part: _probe(reading, listing.of_part(part), base) for part, reading in enumerate(listing.readings)}
+    probes = {part: probe for part, probe in found.items() if probe}
+    if not (probes or base):
+        raise Error("No episode is left to build: every one was dropped. Check the transform.")
+    specs = {listing.readings[part].name: probe.spec for part, probe in probes.items()}
+    rates = {listing.readings[part].name: listing.readings[part].facts.rate_hz for part in probes}
+    if base:
+        spec = Spec(base.fields, base.metadata_fields, "the stored dataset", is_shared=True)
+        _check_agreement({"the dataset": spec, **specs}, {"the dataset": base.rate_hz, **rates})
+    else:
+        _check_names(options, probes.values())
+        _check_agreement(specs, rates)
+        spec = Spec.joined([probe.spec for probe in probes.values()])
+
+    salt, shards, total = _salt(listing, spec, version), [], 0
+    for split in sorted({item.split for item in listing.items}, key=lambda name: (name != "train", name)):
+        items = [item for item in listing.items if item.split == split]
+        size = sum(p.step_bytes * (item.ref.steps or p.steps) for item in items if (p := probes.get(item.part)))
         total += size
-        for run in np.array_split(positions, min(recipe.options.num_shards or _shard_count(size), len(positions))):
-            key = hashlib.sha256(salt + b"".join(map(listing.identity, run))).hexdigest()[:32]
-            episodes = [(listing.indices[position], _as_tuple(listing.refs[position])) for position in run]
-            shards.append(ShardPlan(key, split, len(run), zlib.compress(pickle.dumps(episodes), 1)))
-    return Plan(probe.spec, shards, total, probe.notes)
+        count = min(_shard_count(size), 1 + size // _ADDED_SHARD_BYTES) if base else _shard_count(size)
+        for run in np.array_split(np.arange(len(items)), min(options.num_shards or count, len(items))):
+            chosen = items[run[0] : run[-1] + 1]
+            key = hashlib.sha256(salt + b"".join(item.identity() for item in chosen)).hexdigest()[:32]
+            packed = pickle.dumps([(_as_tuple(item.ref), item.part, item.id, item.episode_index) for item in chosen])
+            shards.append(ShardPlan(key, split, len(chosen), chosen[0].episode_index, zlib.compress(packed, 1)))
+    return Plan(spec, shards, total, [note for probe in probes.values() for note in probe.notes])
 
 
 def _shard_count(size: int) -> int:
@@ -85,56 +105,80 @@ def _shard_count(size: int) -> int:
     return 1 << math.ceil(math.log2(wanted))
 
 
-def _salt(recipe: Recipe, listing: Listing, spec: Spec, version: str) -> bytes:
+def _salt(listing: Listing, spec: Spec, version: str) -> bytes:
     """Returns what, beside its episodes, decides a shard's bytes."""
-    code = code_identity.digest(type(recipe), code_only=True), code_identity.digest(listing.learned)
-    options = recipe.options
-    content = (options.allow_missing_chunks, options.image_format, options.resize, options.bgr, options.fields)
-    return repr(
-        (
-            FORMAT_VERSION,
-            importlib.metadata.version("robo_datasets"),
-            version,
-            recipe._origin(),
-            code,
-            content,
-            spec.layout(),
+    content = {key: value for key, value in listing.readings[0].options.as_json().items() if key not in CHOICES}
+    sources = [(each.source._origin(), each.code, each.learned, each.facts.rate_hz) for each in listing.readings]
+    return repr((FORMAT_VERSION, __version__, version, sources, content, spec.layout())).encode()
+
+
+def _check_names(options: Options, probes: Collection[_Probe]) -> None:
+    """Refuses an option that names a field which no source has."""
+    names = [*dict.fromkeys(name for probe in probes for name in probe.names)]
+    where = next(iter(probes)).spec.taken_from
+    for name in options.fields or ():
+        choose_fields(
+            [name if any(covers(name, each) for each in names) else options.renamed(name)], names, where=where
         )
-    ).encode()
+    for old, new in (options.rename or {}).items():
+        if not any(covers(old, each) or covers(new, each) for each in names):
+            raise unknown("field", old, names, where=where)
+    cameras = [name for probe in probes for name in probe.cameras]
+    for name in (*(options.bgr or ()), *(options.as_camera or ())):
+        if not any(is_named(camera, (name, options.renamed(name))) for camera in cameras):
+            raise unknown("field", name, cameras, where="the cameras")
 
 
-def _probe(recipe: Recipe, listing: Listing) -> _Probe:
+def _check_agreement(specs: Mapping[str, Spec], rates: Mapping[str, float | None]) -> None:
+    (first, spec), *others = specs.items()
+    found = [line for name, other in others for line in differences(spec, other, (first, name))]
+    if len(set(rates.values())) > 1:
+        each = listed([f"{rate:g} Hz in {name}" if rate else f"not stated in {name}" for name, rate in rates.items()])
+        remedy = "State it with --source-rate" if None in rates.values() else "Take steps at one with --rate"
+        found.append(f"the rate is {each}. {remedy}")
+    if found:
+        raise SetupError(
+            "\n  ".join(["The sources disagree, so nothing was changed:", *(f"{line}." for line in found)])
+        )
+
+
+def _probe(reading: Reading, items: Sequence[Item], base: Manifest | None) -> _Probe | None:
     """Takes the features from the first episode.
 
     With `skip_bad` the first few vote, so that one odd episode at the start does not get all the others skipped.
     """
     probes: list[_Probe] = []
     failures: list[BadEpisode] = []
-    for ref in listing.refs:
+    for item in items:
         try:
-            with blaming(ref):
-                probes.append(_probe_episode(recipe, ref))
+            probe = files.retried(functools.partial(_probe_episode, reading, item))
         except BadEpisode as error:
-            if not recipe.options.skip_bad:
+            if not reading.options.skip_bad:
                 raise error.with_hint() from error
             failures = failures or [error]
             continue
-        [(layout, votes)] = Counter(probe.spec.layout() for probe in probes).most_common(1)
-        if not recipe.options.skip_bad or votes > _VOTERS // 2 or len(probes) == _VOTERS:
-            break
-    if not probes:
-        raise Error(f"No episode can be built. The first fault: {failures[0]}")
-    return next(probe for probe in probes if probe.spec.layout() == layout)
+        if probe:
+            probes.append(probe)
+            [(layout, votes)] = Counter(probe.spec.layout() for probe in probes).most_common(1)
+            if not reading.options.skip_bad or votes > _VOTERS // 2 or len(probes) == _VOTERS:
+                break
+    if failures and not (probes or base):
+        raise Error(f"No episode of {reading.name} can be built. The first fault: {failures[0]}")
+    return next((probe for probe in probes if probe.spec.layout() == layout), None)
 
 
-def _probe_episode(recipe: Recipe, ref: EpisodeRef) -> _Probe:
-    episode = PreparedEpisode(recipe, ref)
-    spec = episode.infer_spec()
-    for fields in (spec.fields, spec.metadata):
-        features.nest(dict.fromkeys(field.name for field in fields))
-    episode.conform(spec)
-    for tensor in episode.tensors.values():
-        tensor.take(0, 1)
-    step_bytes = sum(tensor.step_bytes() for tensor in episode.tensors.values())
-    step_bytes += sum(len(next(camera.encoded())) for camera in episode.cameras.values())
-    return _Probe(spec, episode.length or _UNKNOWN_STEPS, step_bytes, episode.remarks.notes(ref.id))
+def _probe_episode(reading: Reading, item: Item) -> _Probe | None:
+    with blaming(item.ref):
+        episode = prepare(reading, item)
+        if isinstance(episode, LeftOut):
+            return None
+        spec = episode.infer_spec()
+        for fields in (spec.fields, spec.metadata):
+            features.nest(dict.fromkeys(field.name for field in fields))
+        episode.conform(spec)
+        for tensor in episode.tensors.values():
+            tensor.take(0, 1)
+        step_bytes = sum(tensor.step_bytes() for tensor in episode.tensors.values())
+        step_bytes += sum(len(next(camera.encoded())) for camera in episode.cameras.values())
+    names = [*episode.named, *(field.name for field in spec.fields)]
+    return _Probe(spec, episode.length, step_bytes, episode.remarks.notes(item.id), names, [*episode.cameras])

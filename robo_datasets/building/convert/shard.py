@@ -4,22 +4,23 @@ import dataclasses
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
 
 from robo_datasets import files
 from robo_datasets.building.convert import notes
-from robo_datasets.building.convert.episode import PreparedEpisode
+from robo_datasets.building.convert.episode import PreparedEpisode, prepare
 from robo_datasets.building.convert.faults import BadEpisode, blaming
+from robo_datasets.building.convert.listing import Item
 from robo_datasets.building.convert.plan import ShardPlan
+from robo_datasets.building.convert.reading import Reading
 from robo_datasets.building.convert.spec import Spec
 from robo_datasets.building.output.workspace import Receipt, Workspace
-from robo_datasets.building.recipe import Recipe
-from robo_datasets.building.run.signals import Tick
+from robo_datasets.building.run.workers import Tick
+from robo_datasets.editing.episode import LeftOut
 from robo_datasets.store import records, wire
-from robo_datasets.store.codecs import blocks
 from robo_datasets.store.fields import METADATA, STEPS
 from robo_datasets.store.index import IndexBuilder
 from robo_datasets.store.manifest import Note, Skipped
@@ -35,39 +36,39 @@ class EncodedRecord:
     columns: dict[str, list[bytes]]  # Each step field's blocks.
 
 
-def encode_records(episode: PreparedEpisode, index: int, spec: Spec, tick: Tick) -> Iterator[EncodedRecord]:
+def encode_records(episode: PreparedEpisode, spec: Spec, tick: Tick) -> Iterator[EncodedRecord]:
     """Encodes an episode column by column, holding one record's worth at a time."""
     frames: dict[str, list[bytes]] = {name: [] for name in episode.cameras}
 
-    def record(start: int, stop: int, *, is_end: bool) -> EncodedRecord:
+    def record(start: int, stop: int) -> EncodedRecord:
         columns = {
             field.name: frames[field.name]
             if field.is_camera
-            else blocks.encode(field, episode.values(field.name, start, stop, is_end=is_end))
+            else field.codec.encode(episode.values(field.name, start, stop))
             for field in spec.fields
         }
-        return EncodedRecord(start, stop - start, episode.metadata(index, start), columns)
+        return EncodedRecord(start, stop - start, episode.metadata(start), columns)
 
     tensor_bytes = 2 + sum(tensor.step_bytes() for tensor in episode.tensors.values())
     if not episode.cameras:
-        length, stride = episode.length or 0, max(1, RECORD_BYTES // tensor_bytes)
-        for start in range(0, length, stride):
-            yield record(start, min(start + stride, length), is_end=start + stride >= length)
+        stride = max(1, RECORD_BYTES // tensor_bytes)
+        yield from (record(start, min(start + stride, episode.length)) for start in range(0, episode.length, stride))
         return
 
     start = steps = held = 0
-    for encoded in episode.together([camera.encoded() for camera in episode.cameras.values()]):
+    # Strict, so that each camera runs to its end, where it checks its count.
+    for encoded in zip(*(camera.encoded() for camera in episode.cameras.values()), strict=True):
         size = tensor_bytes + sum(map(len, encoded))
         if held and held + size > RECORD_BYTES:
-            yield record(start, steps, is_end=False)
+            yield record(start, steps)
             start, held = steps, 0
             for column in frames.values():
                 column.clear()  # In place, so that the caller's reference to the record holds no memory either.
         for column, frame in zip(frames.values(), encoded, strict=True):
-            column.append(blocks.tagged(frame))
+            column.append(wire.tagged(frame))
         steps, held = steps + 1, held + size
         tick(0)
-    yield record(start, steps, is_end=True)
+    yield record(start, steps)
 
 
 class _ShardFile:
@@ -93,7 +94,7 @@ class _ShardFile:
         features = {STEPS + field.name: (field.wire, record.columns[field.name]) for field in self._spec.fields}
         for field in self._spec.metadata:
             value = np.array([record.metadata[field.name]], field.array_dtype)
-            features[METADATA + field.name] = (field.wire, blocks.encode(field, value))
+            features[METADATA + field.name] = (field.wire, field.codec.encode(value))
         pieces, starts = wire.example_pieces(features)
         offset = self._stream.tell() + records.HEADER_BYTES
         size, crc = records.write_record(self._write, pieces)
@@ -123,7 +124,7 @@ class _ShardFile:
 class ShardWriter:
     """The pipeline's task. Running it twice on one shard is harmless: each attempt has files of its own."""
 
-    recipe: Recipe
+    readings: Sequence[Reading]
     spec: Spec
     workspace: Workspace
 
@@ -133,32 +134,28 @@ class ShardWriter:
             return
         shard_file, index_file = self.workspace.new_attempt(plan.key)
         gathered: list[Note] = []
+        dropped: list[int] = []
         skipped, non_finite, lossy = [], Counter[str](), set[str]()
         with files.staged(shard_file) as temporary, temporary.open("wb", buffering=1 << 20) as stream:
             shard = _ShardFile(stream, self.spec)
-            for index, ref in plan.episodes():
+            for item in plan.items():
                 tick(0)
                 try:
-                    with blaming(ref):
-                        episode = PreparedEpisode(self.recipe, ref)
-                        episode.conform(self.spec)
-                    encoded = encode_records(episode, index, self.spec, tick)
-                    while True:
-                        with blaming(ref):  # Not around the writing: a full disk is no fault of the episode.
-                            record = next(encoded, None)
-                        if record is None:
-                            break
-                        shard.append(record, index)
+                    episode = self._write(item, shard, tick)
                 except BadEpisode as error:
-                    if not self.recipe.options.skip_bad:
+                    if not self.readings[item.part].options.skip_bad:
                         raise error.with_hint() from error
                     shard.roll_back()
-                    skipped.append(Skipped(ref.id, index, str(error)))
+                    skipped.append(Skipped(item.id, item.episode_index, str(error)))
                 else:
                     shard.commit()
-                    gathered += episode.remarks.notes(ref.id)
-                    non_finite += episode.remarks.non_finite
-                    lossy |= episode.remarks.lossy_cameras
+                    if isinstance(episode, LeftOut):
+                        dropped.append(item.episode_index)
+                        gathered.append(Note("left out", episode.reason, count=1, episodes=(item.id,)))
+                    else:
+                        gathered += episode.remarks.notes(item.id)
+                        non_finite += episode.remarks.non_finite
+                        lossy |= episode.remarks.lossy_cameras
                 tick(1)
             content, entry = shard.index.finish(
                 file=shard_file.name, size=stream.tell(), sha256=shard.digest.hexdigest()
@@ -169,7 +166,22 @@ class ShardWriter:
             index_file=index_file.name,
             notes=notes.merge(gathered),
             skipped=tuple(skipped),
+            dropped=tuple(dropped),
             non_finite=dict(non_finite),
             lossy_cameras=tuple(sorted(lossy)),
         )
         self.workspace.write_receipt(plan.key, receipt)
+
+    def _write(self, item: Item, shard: _ShardFile, tick: Tick) -> PreparedEpisode | LeftOut:
+        with blaming(item.ref):
+            episode = prepare(self.readings[item.part], item)
+            if isinstance(episode, LeftOut):
+                return episode
+            episode.conform(self.spec)
+        encoded = encode_records(episode, self.spec, tick)
+        while True:
+            with blaming(item.ref):  # Not around the writing: a full disk is no fault of the episode.
+                record = next(encoded, None)
+            if record is None:
+                return episode
+            shard.append(record, item.episode_index)

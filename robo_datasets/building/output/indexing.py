@@ -11,11 +11,11 @@ import numpy as np
 from upath import UPath
 
 from robo_datasets import files
-from robo_datasets.building.options import Execution
 from robo_datasets.building.output.workspace import WORK_FOLDER
 from robo_datasets.building.run import lock, pipeline
-from robo_datasets.building.run.signals import Tick
+from robo_datasets.building.run.workers import Tick
 from robo_datasets.errors import Error, SetupError, counted, listed
+from robo_datasets.options import Execution
 from robo_datasets.store import index, locate, manifest, records, report, tfds_folder, wire
 from robo_datasets.store.codecs import images
 from robo_datasets.store.fields import IDENTITY, STEPS, Field
@@ -49,7 +49,7 @@ def index_rlds(
             "the rest with `robo-datasets build` and --skip-bad."
         )
     spec, notes = _settled(spec, folder / next(shard.name for shard in info.shards if shard.records))
-    elements = [(shard, _digest(manifest.FORMAT_VERSION, spec, shard, mark)) for shard, mark in marks.items()]
+    elements = [(shard, _digest(1, spec, shard, mark)) for shard, mark in marks.items()]
     task = _Task(str(folder), str(target), spec)
     try:
         files.make_folder(task.work)

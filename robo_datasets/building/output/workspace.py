@@ -23,6 +23,7 @@ class Receipt(msgspec.Struct, frozen=True, kw_only=True):
     index_file: str
     notes: tuple[Note, ...] = ()
     skipped: tuple[Skipped, ...] = ()
+    dropped: tuple[int, ...] = ()  # The indices of the episodes that a transform dropped.
     non_finite: dict[str, int] = {}
     lossy_cameras: tuple[str, ...] = ()
 
@@ -43,6 +44,10 @@ class Target:
     @property
     def folder(self) -> UPath:
         return self.data_dir / self.full_name / self.version
+
+    @property
+    def is_built(self) -> bool:
+        return (self.folder / manifest.DATASET_INFO).is_file()
 
     @property
     def workspace(self) -> "Workspace":

@@ -24,10 +24,10 @@ from typing import Any
 from upath import UPath
 
 from robo_datasets import files, retries
-from robo_datasets.building.options import Execution
 from robo_datasets.building.run import workers
 from robo_datasets.building.run.workers import GO_ON, Signals
 from robo_datasets.errors import Error, SetupError, describe, import_extra
+from robo_datasets.options import Execution
 
 _Place = tuple[int, int, str]  # The start, the stop and the SHA-256 of a part of the job's file.
 _RAISED = re.compile(r"\[robo_datasets:((?:[0-9a-f]{2})+)\]")

@@ -13,10 +13,10 @@ import loky
 from upath import UPath
 
 from robo_datasets import files, progress, scratch
-from robo_datasets.building.options import Execution
 from robo_datasets.building.run import cluster, workers
 from robo_datasets.building.run.workers import Signals
 from robo_datasets.errors import Error, SetupError, unknown
+from robo_datasets.options import Execution
 
 _LOCAL_RUNNERS = ("", "direct", "switchingdirect", "fnapi")
 _MODES = ("in_memory", "multi_threading", "multi_processing")

@@ -14,8 +14,8 @@ import numpy as np
 from upath import UPath
 
 from robo_datasets import files, limits
+from robo_datasets.editing.episode import Column, LeftOut
 from robo_datasets.errors import Error, SetupError
-from robo_datasets.sources.episode import Column, LeftOut
 from robo_datasets.store.codecs import images
 
 _SLAB_BYTES = 4 << 20

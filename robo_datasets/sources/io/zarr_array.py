@@ -10,9 +10,9 @@ import numpy as np
 
 from robo_datasets import files, limits
 from robo_datasets.errors import Error, SetupError
+from robo_datasets.retries import PerThread
 from robo_datasets.sources.io import zarr_blosc, zarr_codecs
 from robo_datasets.sources.io.zarr_tree import Tree
-from robo_datasets.sources.reader import PerThread
 
 METADATA_FILES = (".zarray", "zarr.json")
 

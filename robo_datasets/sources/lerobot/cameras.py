@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from robo_datasets import limits
+from robo_datasets.editing.episode import Column
 from robo_datasets.errors import Error
-from robo_datasets.sources.episode import Column
 from robo_datasets.sources.io.parquet import Parquet
 from robo_datasets.sources.io.video import Video
 from robo_datasets.sources.lerobot.info import Feature, convert

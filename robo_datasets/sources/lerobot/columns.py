@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
+from robo_datasets.editing.episode import Column, LeftOut
 from robo_datasets.errors import Error, listed
-from robo_datasets.sources.episode import Column, LeftOut
 from robo_datasets.sources.io.parquet import Parquet, is_text, leaf_type
 from robo_datasets.sources.lerobot import cameras
 from robo_datasets.sources.lerobot.info import INSTRUCTION, Feature

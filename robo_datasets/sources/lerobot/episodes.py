@@ -7,15 +7,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from robo_datasets import limits
+from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, counted
-from robo_datasets.sources.episode import Column, Episode, EpisodeRef, LeftOut
+from robo_datasets.options import Options
+from robo_datasets.retries import PerThread
 from robo_datasets.sources.io.parquet import Parquet
 from robo_datasets.sources.io.video import Video
 from robo_datasets.sources.lerobot import cameras, clips, columns
 from robo_datasets.sources.lerobot.catalog import Parts
 from robo_datasets.sources.lerobot.info import BOOKKEEPING, INSTRUCTION, Feature, Info
 from robo_datasets.sources.lerobot.repository import Repository
-from robo_datasets.sources.reader import PerThread, ReadOptions
+from robo_datasets.sources.source import EpisodeRef
 
 T = TypeVar("T")
 
@@ -28,7 +30,7 @@ class EpisodeReader:
     info: Info
     tasks: Mapping[int, str]
     videos: Sequence[str]  # Those that are built, in the order of each episode's clips.
-    options: ReadOptions
+    options: Options
     _open_files: PerThread = dataclasses.field(default_factory=PerThread)
 
     def read(self, episode: EpisodeRef) -> Episode:

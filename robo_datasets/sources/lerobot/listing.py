@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 
 from robo_datasets.errors import Error, listed
 from robo_datasets.selection import EpisodeRanges
-from robo_datasets.sources.episode import EpisodeRef
 from robo_datasets.sources.lerobot.catalog import Entry
 from robo_datasets.sources.lerobot.info import INSTRUCTION, PATH, Info
 from robo_datasets.sources.lerobot.repository import Repository
+from robo_datasets.sources.source import EpisodeRef
 
 _HELD_OUT = ("eval", "test", "val", "valid", "validation")
 

@@ -15,13 +15,13 @@ from typing import Any
 from upath import UPath
 
 from robo_datasets import files
-from robo_datasets.sources.episode import Episode, EpisodeRef
+from robo_datasets.editing.episode import Episode
 from robo_datasets.sources.lerobot.info import INSTRUCTION, PATH, read_info
 from robo_datasets.sources.lerobot.repository import Folder, Repository
-from robo_datasets.sources.reader import Reader
+from robo_datasets.sources.source import EpisodeRef, Source
 
 
-class LeRobotReader(Reader):
+class LeRobotReader(Source):
     FORMAT = "lerobot"
     LOOKS_FOR = f"a folder with {PATH}, or hf://datasets/OWNER/REPO"
 
@@ -30,22 +30,23 @@ class LeRobotReader(Reader):
         signs = (PATH, "meta/episodes.jsonl", "meta/tasks.parquet")
         return source.protocol == "hf" or any((source / sign).is_file() for sign in signs)
 
-    def list_episodes(self) -> list[EpisodeRef]:
+    def list_episodes(self, source: UPath) -> list[EpisodeRef]:
+        self.source = source
         from robo_datasets.sources.lerobot import catalog, listing
         from robo_datasets.sources.lerobot.episodes import EpisodeReader
 
         self._repository = repository = self._open()
         self.info = info = read_info(repository)
-        self.rate_hz = info.fps
-        self.robot = None if info.robot_type in (None, "", "unknown") else str(info.robot_type)
+        self.facts.rate_hz = info.fps
+        self.facts.robot = None if info.robot_type in (None, "", "unknown") else str(info.robot_type)
         for video in [None, *info.videos]:
             files.inside(self.source, info.path(video, episode=0, chunk=0, file=0))
         fields = info.fields()
         videos = [video for video in info.videos if self.options.wants(fields[video])]
         present = repository.survey()
         tasks = catalog.read_tasks(repository, present) if self.options.wants(INSTRUCTION) else {}
-        entries = catalog.read_entries(repository, info, present, videos, self.notes)
-        self.notes += listing.unclaimed(entries, present, info)
+        entries = catalog.read_entries(repository, info, present, videos, self.facts.notes)
+        self.facts.notes += listing.unclaimed(entries, present, info)
         self._episodes = EpisodeReader(repository, info, tasks, videos, self.options)
         return listing.references(repository, info, entries, present=present, tasks=tasks, videos=videos)
 
@@ -62,6 +63,5 @@ class LeRobotReader(Reader):
         from robo_datasets.sources.io.hub import Hub
 
         hub = Hub(str(self.source))
-        if str(hub) != str(self.source):
-            self.notes.append(f"The source can change. For the same data again, build from {hub}")
+        self.facts.notes += hub.notes
         return hub

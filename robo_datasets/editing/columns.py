@@ -1,0 +1,196 @@
+"""Settles whatever a source or a transform returned into columns of arrays and `Frames`, all of one length."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+import numpy as np
+
+from robo_datasets import limits
+from robo_datasets.editing.episode import Column, Episode, LeftOut, common_length
+from robo_datasets.editing.frames import Frames, Held, Reel, Runs, Stream
+from robo_datasets.errors import Error, SetupError
+from robo_datasets.store.codecs import images
+from robo_datasets.store.fields import METADATA
+
+Columns = dict[str, Column | LeftOut]
+
+NOT_CHOSEN = LeftOut("not among --fields")
+_SMALLEST_SIDE = 16  # Of a picture with no channels last. A smaller array is likelier a grid of sensors.
+
+
+def frame_shape(shape: Sequence[int]) -> tuple[int, ...] | None:
+    """Returns [H, W, C] if a step of this shape is laid out as a picture, with its channels last, first or absent."""
+    match tuple(shape):
+        case (height, width, 1 | 3 | 4 as channels):
+            return height, width, channels
+        case (1 | 3 | 4 as channels, height, width) if min(height, width) >= _SMALLEST_SIDE:
+            return height, width, channels
+        case (height, width) if min(height, width) >= _SMALLEST_SIDE:
+            return height, width, 1
+    return None
+
+
+def is_camera(shape: Sequence[int], dtype: np.dtype) -> bool:
+    """Tells whether steps of this shape and type are taken for frames, where nothing else says."""
+    return dtype.kind == "u" and dtype.itemsize <= 2 and frame_shape(shape) is not None
+
+
+def settle(
+    episode: Episode,
+    *,
+    again: Callable[[], Any] | None = None,
+    wants: Callable[[str], bool] = lambda name: True,
+    cameras: Mapping[str, bool] | None = None,
+    steps: int | None = None,
+) -> Columns:
+    """Returns each field as a `Column` of an array, `Frames` or one scalar, or as why it is left out.
+
+    Args:
+      again: Returns the episode anew, for a second pass over a camera that came as an iterator.
+      wants: Tells which step fields to read.
+      cameras: Whether each field that was declared is a camera.
+      steps: The length that the episode was listed with.
+    """
+    entries = dict(flattened(episode))
+    limits.check("fields", len(entries), limits.FIELDS)
+    columns: Columns = {}
+    lengths = {}
+    for name, value in entries.items():
+        if isinstance(value, LeftOut) or not (wants(name) or name.startswith((METADATA, "is_first", "is_last"))):
+            columns[name] = value if isinstance(value, LeftOut) else NOT_CHOSEN
+            continue
+        columns[name], length = _column(name, value, again, (cameras or {}).get(name))
+        if length is not None:
+            lengths[name] = length
+
+    read = {name: column for name, column in columns.items() if isinstance(column, Column)}
+    reels = [column.values.reel for column in read.values() if isinstance(column.values, Frames)]
+    if not lengths and not reels:
+        return columns
+    length = common_length(lengths)
+    if length is None:
+        length = len(reels[0]) if steps is None else steps
+    if length and steps not in (None, length):
+        raise Error(f"it has {length} steps but was listed with {steps}. Repair the source's metadata.")
+    limits.check("steps", length, limits.EPISODE_STEPS)
+    for reel in reels:
+        if isinstance(reel, Stream) and reel.steps is None:
+            reel.steps = length
+    for name, column in read.items():
+        if isinstance(column.values, str) and not name.startswith(METADATA):
+            columns[name] = dataclasses.replace(column, values=np.broadcast_to(np.array(column.values, object), length))
+    return columns
+
+
+def flattened(episode: Episode, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in episode.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _column(name: str, entry: Any, again: Any, declared: bool | None) -> tuple[Column, int | None]:
+    """Returns the settled column, and its length if that is known without reading it."""
+    column = entry if isinstance(entry, Column) else Column(entry)
+    values, kind = _values(column), column.kind
+    if name.startswith(METADATA):
+        if np.ndim(values):
+            raise Error(f"{name!r} is not one scalar. Change it, or make it a field of the steps.")
+        return dataclasses.replace(column, values=values), None
+    if isinstance(values, str | os.PathLike):
+        if kind not in ("auto", "tensor") or declared or not isinstance(values, str):
+            raise SetupError(f"{name!r} is given as the name {str(values)[:200]!r}. Give the frames, not their file.")
+        return dataclasses.replace(column, values=values), None
+    if isinstance(values, Frames | Reel):
+        is_float = column.frame_dtype == "float32"
+        frames = values if isinstance(values, Frames) else Frames(values, name, is_float)
+        return dataclasses.replace(column, values=frames), len(frames)
+
+    given = values
+    if kind == "auto":
+        values, kind = _with_kind(values, declared)
+    if kind == "tensor":
+        values = values if isinstance(getattr(values, "dtype", None), np.dtype) else _as_array(name, values)
+        if not len(values.shape):
+            raise Error(f"{name!r} is one value, not a value for each step. Name it 'episode_metadata/{name}'.")
+        return dataclasses.replace(column, values=values, kind="tensor"), int(values.shape[0])
+
+    def anew() -> Any:
+        if not isinstance(given, Iterator | Runs):
+            return given
+        if not (callable(column.values) or again):
+            raise SetupError(f"{name!r} is an iterator, and is needed twice. Give frames.map(...), or a list.")
+        return _values(column if callable(column.values) else dict(flattened(again()))[name])
+
+    if len(claimed := getattr(values, "shape", ())) >= 3:
+        limits.check_frame(repr(name), claimed[1:])
+    reel = Held(values, kind) if isinstance(values, Sequence | np.ndarray) else Stream(name, values, anew, kind)
+    first = reel.first if isinstance(reel, Stream) else next(iter(values), None)
+    frames, conversions = Frames(reel, name, column.frame_dtype == "float32"), list(column.conversions)
+    if kind != "encoded" and first is not None and not frames.is_float:
+        shape, dtype = np.shape(first), np.asarray(first).dtype
+        if not (dtype.kind == "u" and dtype.itemsize <= 2):
+            conversions.append(f"{dtype.name} pixels stored as uint8, unchanged")
+        if len(shape) == 3 and frame_shape(shape) not in (None, shape):
+            raise Error(f"{name!r} has frames of {list(shape)}, with their channels first. Move the channels last.")
+    length = len(given) if isinstance(given, Sized) else None
+    return dataclasses.replace(column, values=frames, kind=kind, conversions=conversions), length
+
+
+def _values(entry: Any) -> Any:
+    """Calls a lazy column. Turns another library's array into NumPy's, and one text in any wrapping into `str`."""
+    values = entry.values if isinstance(entry, Column) else entry
+    values = values() if callable(values) else values
+    if isinstance(values, Frames):
+        return values
+    if hasattr(values, "__array__") and not isinstance(getattr(values, "dtype", None), np.dtype):
+        values = np.asarray(values)  # Iterating a DataFrame would give the names of its columns.
+    if isinstance(values, np.ndarray) and not values.ndim and values.dtype.kind in "USO":
+        values = values.item()
+    return values.decode(errors="surrogateescape") if isinstance(values, bytes) else values
+
+
+def _with_kind(values: Any, declared: bool | None) -> tuple[Any, Any]:
+    """Decides an "auto" column's kind, from its declared feature or else from its first value."""
+    dtype, shape = np.dtype(object), ()
+    if isinstance(values, Runs):
+        return values, "frames"
+    if isinstance(getattr(values, "dtype", None), np.dtype) and values.dtype.kind not in "OS":
+        dtype, shape = values.dtype, values.shape[1:]
+    elif isinstance(values, Iterable) and not (hasattr(values, "shape") and not len(values.shape)):
+        iterator = iter(values)
+        head = list(itertools.islice(iterator, 1))
+        values = values if isinstance(values, Sequence | np.ndarray) else itertools.chain(head, iterator)
+        if head and isinstance(head[0], bytes) and images.format_of(head[0]):
+            return values, "encoded"
+        if head and hasattr(head[0], "__array_interface__"):
+            dtype, shape = np.asarray(head[0]).dtype, np.shape(head[0])
+    if declared is None:  # Channels first stay a tensor unless a reader, which knows its format, moves them.
+        declared = is_camera(shape, dtype) and (frame_shape(shape) or ())[: len(shape)] == tuple(shape)
+    return values, "frames" if declared else "tensor"
+
+
+def _as_array(name: str, values: Any) -> np.ndarray:
+    try:
+        rows = values if hasattr(values, "__array__") or np.isscalar(values) else list(values)
+        is_text = isinstance(rows, list) and bool(rows) and isinstance(rows[0], str | bytes)
+        return np.asarray(rows, object if is_text else None)  # NumPy's own strings lose trailing zero bytes.
+    except (TypeError, ValueError) as error:
+        raise Error(f"{name!r} is not one array of equal steps ({error}). Give every step one shape.") from error
+
+
+def values_of(columns: Columns) -> dict[str, Any]:
+    """Returns the episode as a transform sees it. The arrays are copies, which it may change in place."""
+    episode = {}
+    for name, column in columns.items():
+        if isinstance(column, Column):
+            values = column.values
+            if not (isinstance(values, Frames | str) or name.startswith(METADATA)):
+                limits.check(f"bytes in {name!r}", int(np.prod(values.shape, dtype=float)), limits.CHUNK_BYTES)
+                values = np.array(values[: values.shape[0]])
+            episode[name] = values
+    return episode

@@ -1,0 +1,100 @@
+"""An episode as a source hands it over, and as a transform sees it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from robo_datasets.editing.frames import Frames, step_numbers
+from robo_datasets.errors import Error, SetupError, unknown
+from robo_datasets.store.fields import METADATA
+
+Kind = Literal["auto", "frames", "video", "encoded", "tensor"]
+
+# Keys are step fields such as "observation/image", or "episode_metadata/NAME" for one scalar about the episode.
+# A value is a Column, its bare values, a LeftOut, or one string that holds for every step.
+Episode = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """A time-major column, with what the build cannot tell from its values.
+
+    Attributes:
+      values: An array, anything with `shape`, `dtype` and slicing, or for a camera any iterable of frames. A
+        function of no arguments that returns one of these is called only if the field is built.
+      kind: "frames" for raw pixels [H, W, C] of any number type, "video" for frames decoded from lossy video,
+        "encoded" for PNG or JPEG files as bytes, "tensor" for numbers or text. "auto" looks at the values.
+      source_name: What the recording calls this column.
+      names: The name of each dimension of a vector.
+      doc: What the values mean, and their unit.
+      conversions: What the reader did to the values, a phrase each, for the build's report.
+      lossy: Conversions that lose information.
+      warnings: What is odd about this episode's column, for the report.
+      frame_dtype: "float32" for frames of one channel that are kept as TFDS's float PNGs.
+      encoding: "bytes" keeps a tensor in its own type, such as float16, where floats are otherwise float32.
+    """
+
+    values: Any
+    _: dataclasses.KW_ONLY
+    kind: Kind = "auto"
+    source_name: str | None = None
+    names: Sequence[str] | None = None
+    doc: str = ""
+    conversions: Sequence[str] = ()
+    lossy: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    frame_dtype: str | None = None
+    encoding: Literal["bytes"] | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(Kind):
+            raise unknown("kind of column", str(self.kind), get_args(Kind))
+        for phrases in ("conversions", "lossy", "warnings"):
+            if isinstance(phrase := getattr(self, phrases), str):
+                object.__setattr__(self, phrases, [phrase])
+
+
+@dataclasses.dataclass(frozen=True)
+class LeftOut:
+    """Stands, under its name in the source, for a field that is not stored, so that the report can name it."""
+
+    reason: str
+
+
+def has_steps(name: str, value: Any) -> bool:
+    return not (name.startswith(METADATA) or isinstance(value, str | LeftOut))
+
+
+def take(episode: Episode, steps: slice | Sequence[int] | np.ndarray) -> dict[str, Any]:
+    """Returns these steps of every field of an episode: a slice, indices or a mask. No frame is decoded."""
+    columns = {
+        name: value.values if isinstance(value, Column) else value
+        for name, value in episode.items()
+        if has_steps(name, value)
+    }
+    if lazy := [name for name, values in columns.items() if not hasattr(values, "__len__")]:
+        raise SetupError(f"rd.take needs arrays and rd.Frames, as a transform gets them, and {lazy[0]!r} is neither.")
+    lengths = {name: len(values) for name, values in columns.items()}
+    numbers = step_numbers(steps, common_length(lengths) or 0)
+    taken = dict(episode)
+    for name, values in columns.items():
+        if isinstance(values, list | tuple):
+            values = [values[number] for number in numbers]
+        else:
+            values = (values if isinstance(values, Frames) else np.asarray(values[:]))[numbers]
+        taken[name] = dataclasses.replace(taken[name], values=values) if isinstance(taken[name], Column) else values
+    return taken
+
+
+def common_length(lengths: Mapping[str, int]) -> int | None:
+    """Returns the steps that every column has, or None if there is no column."""
+    reference = "action" if "action" in lengths else next(iter(lengths), "")
+    for name, length in lengths.items():
+        if length != lengths[reference]:
+            raise Error(
+                f"{name!r} has {length} steps but {reference!r} has {lengths[reference]}. "
+                f"Export the episode again, or leave {name!r} out with --fields."
+            )
+    return lengths.get(reference)

@@ -1,0 +1,101 @@
+"""A dataset that we built, as the source of another. Its frames are handed on as they are stored."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from upath import UPath
+
+from robo_datasets import files
+from robo_datasets.editing.episode import Column, Episode
+from robo_datasets.editing.frames import Reel
+from robo_datasets.errors import Error, SetupError
+from robo_datasets.sources.source import EpisodeRef, Source
+from robo_datasets.store import locate, manifest, tfds_folder
+from robo_datasets.store.dataset import Dataset
+from robo_datasets.store.fields import METADATA
+
+ORIGINAL_ID = METADATA + "source_episode_id"
+_READ_BYTES = 16 << 20  # Of decoded frames; their files take far less.
+
+
+class BuiltSource(Source):
+    """Lists through the index, which keeps source order and joins the records of a long episode."""
+
+    FORMAT = "built dataset"
+    LOOKS_FOR = "the folder of a dataset that robo-datasets built"
+
+    @classmethod
+    def matches(cls, source: UPath) -> bool:
+        folder = locate.version_folder(source)
+        return folder is not None and tfds_folder.built_by_us(folder)
+
+    def list_episodes(self, source: UPath) -> list[EpisodeRef]:
+        self.dataset = dataset = Dataset(source)
+        stored, facts = dataset.manifest, self.facts
+        facts.rate_hz, facts.robot, facts.conventions = stored.rate_hz, stored.robot, dict(stored.conventions)
+        facts.license, facts.citation = stored.license, stored.citation
+        mark, location = files.fingerprint(dataset.folder / manifest.MANIFEST), str(dataset.folder)
+        return [
+            EpisodeRef(dataset.metadata(i)["episode_id"], (location, i), dataset.split_of(i), steps, mark, index)
+            for i, (index, steps) in enumerate(
+                zip(dataset.episode_indices.tolist(), dataset.lengths.tolist(), strict=True)
+            )
+        ]
+
+    def own_fingerprint(self, episode: EpisodeRef) -> str:
+        [shard] = self.dataset.shards_of(np.array([episode.location[1]]))  # An append leaves old shards as they are.
+        return shard.sha256[:32]
+
+    def read_episode(self, episode: EpisodeRef) -> Episode:
+        dataset, position = self.dataset, int(episode.location[1])
+        columns: dict[str, Any] = {}
+        for name, field in dataset.fields.items():
+            columns[name] = Column(
+                _Stored(dataset, position, name)
+                if field.is_camera
+                else functools.partial(_read, dataset, position, name),
+                kind="auto" if field.is_camera else "tensor",
+                source_name=field.source_name,
+                names=field.names,
+                doc=field.doc,
+                lossy=["an earlier build encoded it with loss"] if field.lossy else [],
+                frame_dtype="float32" if field.is_camera and field.dtype == "float32" else None,
+                encoding="bytes" if field.encoding == "bytes" else None,
+            )
+        scalars = dataset.metadata(position)
+        for field in dataset.manifest.metadata_fields:
+            if tfds_folder.free_name(field.name) == field.name:
+                value = np.array(scalars[field.name], field.array_dtype)[()]
+                columns[METADATA + field.name] = Column(value, doc=field.doc)
+        columns.setdefault(ORIGINAL_ID, episode.id)
+        return columns
+
+
+class _Stored(Reel):
+    is_checked = True
+
+    def __init__(self, dataset: Dataset, position: int, name: str) -> None:
+        self._dataset, self._position, self._name = dataset, position, name
+        self.kind = "encoded" if dataset.has_files(name) else "video"
+
+    def __len__(self) -> int:
+        return int(self._dataset.lengths[self._position])
+
+    def read(self, positions: np.ndarray) -> Iterator[Any]:
+        most = max(1, _READ_BYTES // self._dataset.fields[self._name].size)
+        for _, group in itertools.groupby(positions.tolist(), key=lambda position: position // most):
+            steps = list(group)
+            start = min(steps)
+            frames = _read(self._dataset, self._position, self._name, start, max(steps) + 1)
+            yield from (frames[step - start] for step in steps)
+
+
+def _read(dataset: Dataset, position: int, name: str, *steps: int) -> Any:
+    """Blames damage on the dataset. For an episode's own fault the build would advise --skip-bad."""
+    try:
+        return (dataset.read_encoded if dataset.has_files(name) else dataset.read)(position, name, *steps)
+    except Error as error:
+        raise SetupError(str(error)) from error

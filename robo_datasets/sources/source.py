@@ -1,0 +1,130 @@
+"""What the build reads from: a format's reader, a registered dataset, or a dataset that is already built."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from robo_datasets import files
+from robo_datasets.editing import columns
+from robo_datasets.editing.episode import Episode
+from robo_datasets.options import Options
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class EpisodeRef:
+    """Where to find one episode. A million of these must be cheap, so keep `location` to strings and tuples.
+
+    Attributes:
+      id: Text that names the episode on any machine. It becomes `episode_id`, and decides the hashed split.
+      location: Whatever `read_episode` needs: a file's path, or a tuple that starts with one.
+      split: The episode's side, where the source or the dataset's authors fix it.
+      steps: Its length, where that is known without reading it. The build checks it.
+      fingerprint: Text that changes when the episode does. By default, that of the file at `location`.
+      index: Its `episode_index`, where that is not its position in the listing. Indices must rise.
+      error: Why it cannot be read, where listing already shows that. It then counts as a bad episode.
+    """
+
+    id: str
+    location: str | tuple[Any, ...] = ""
+    split: str | None = None
+    steps: int | None = None
+    fingerprint: str | None = None
+    index: int | None = None
+    error: str | None = None
+
+    @property
+    def file(self) -> str:
+        """The file that `location` names, or ""."""
+        first = self.location[0] if isinstance(self.location, tuple) and self.location else self.location
+        return first if isinstance(first, str) else ""
+
+
+@dataclasses.dataclass(kw_only=True)
+class Facts:
+    """What a source says of itself.
+
+    Attributes:
+      conventions: What the numbers mean, by topic, as in {"action_kind": "delta", "action_unit": "m, rad"}.
+      notes: Warnings about the whole source, for the report.
+    """
+
+    rate_hz: float | None = None
+    robot: str | None = None
+    license: str | None = None
+    citation: str | None = None
+    description: str | None = None
+    homepage: str | None = None
+    conventions: dict[str, str] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+class Source(abc.ABC):
+    """Lists episodes, reads one, and gives its `facts`. A subclass that sets FORMAT is a format that builds detect.
+
+    It lists on the driver and is then pickled to the workers, so it keeps little state. It raises `rd.Error` with the
+    file, what it found and what to do; the build adds the episode.
+    """
+
+    FORMAT: str | None = None  # As reports name it. Stored in manifests, so it never changes.
+    LOOKS_FOR: ClassVar[str] = ""  # Shown when no format matches.
+    OPTIONS: ClassVar[Sequence[str]] = ()  # Those of `options.FOR_SOME_SOURCES` that it acts on; "rate" if it does.
+
+    # Stock TFDS features by field name. They are shown before any build, and the data must have them. A size of None
+    # comes from the data, as do the shape and the presence of the fields in VARYING, and all undeclared fields.
+    FEATURES: Mapping[str, Any] = {}
+    VARYING: Sequence[str] = ()
+
+    options = Options()  # The build sets its own before `list_episodes`.
+
+    @functools.cached_property
+    def facts(self) -> Facts:
+        """The rate, robot, licence and notes, which `list_episodes` fills in."""
+        return Facts()
+
+    @classmethod
+    def matches(cls, source: Any) -> bool:
+        """Tells cheaply whether the file or folder is meant to be in this format, even if it is damaged."""
+        return False
+
+    @abc.abstractmethod
+    def list_episodes(self, source: Any) -> Iterable[EpisodeRef]:
+        """Lists the episodes in their natural order, cheaply. `source` is a `pathlib.Path`, or a `UPath` for a URL."""
+
+    @abc.abstractmethod
+    def read_episode(self, episode: EpisodeRef) -> Episode | None:
+        """Returns {field: time-major column}, or None to drop the episode. Runs in several threads at once.
+
+        `action[t]` follows `observation[t]`. Frames should come lazily, from a fresh iterator on each call.
+        """
+
+    def load(self, episode: EpisodeRef) -> dict[str, Any]:
+        """Returns the episode's NumPy arrays and `rd.Frames`, as a transform would get them, and any `rd.LeftOut`."""
+        read = functools.partial(self.read_episode, episode)
+        settled = columns.settle(read() or {}, again=read, wants=self.options.wants, steps=episode.steps)
+        return {**settled, **columns.values_of(settled)}
+
+    def own_fingerprint(self, episode: EpisodeRef) -> str | None:
+        """As the episode's `fingerprint`, but the same when the source only grows. An append then need not read it."""
+        return episode.fingerprint
+
+    def describe(self, source: Any) -> str | None:
+        """Returns what a dry run shows of a source in which the user must choose, such as a log's streams."""
+        return None
+
+    def default_source(self, downloads: Callable[[], Any]) -> files.Location | None:
+        """Returns the source to use when none is given. `downloads()` makes TFDS's download manager."""
+        return None
+
+    def announce(self, episodes: Sequence[EpisodeRef]) -> str | None:
+        """Returns what the user should know before these episodes are read, such as the size of a download."""
+        return None
+
+    def _reader(self) -> "Source | None":
+        """Returns the reader of a format that does the work."""
+        return self
+
+    def _origin(self) -> dict[str, str]:
+        """Says, in terms of the manifest, how `verify` can make this source again."""
+        return {"format": self.FORMAT or type(self).__name__}
