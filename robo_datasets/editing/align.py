@@ -1,10 +1,24 @@
 """One rule for putting samples on steps, in integer nanoseconds. Nothing is interpolated."""
 
+import dataclasses
+import math
+import warnings
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
+from robo_datasets import limits
+from robo_datasets.editing.columns import is_camera
+from robo_datasets.editing.episode import take
+from robo_datasets.editing.frames import Frames
+from robo_datasets.errors import Error, SetupError, counted, listed
+from robo_datasets.store.codecs import images
+
 SECOND = 10**9
+
+_UNITS = (("years", 31_557_600_000), ("days", 86_400_000), ("hours", 3_600_000), ("s", 1000), ("ms", 1))
 
 
 def step_times(start: int, stop: int, rate_hz: float) -> np.ndarray:
@@ -24,3 +38,183 @@ def commanded(times: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """Returns the first command from each step until the next, and failing that the latest before; or else -1."""
     firsts = np.searchsorted(times, steps)
     return np.where(firsts[:-1] < firsts[1:], firsts[:-1], firsts[:-1] - 1)
+
+
+# A first and a last time, and the middle of the pause before them: earlier commands belong to the episode before.
+Stretch = tuple[int, int, int]
+
+
+def is_command(field: str) -> bool:
+    return field == "action" or field.startswith(("action/", "action_", "actions"))
+
+
+def seconds_text(nanoseconds: float) -> str:
+    """Rounds up to two figures, so that episodes that are alike share a line of the report."""
+    size = math.ceil(abs(nanoseconds) / 1e6)
+    unit, scale = next(pair for pair in _UNITS if size >= 2 * pair[1] or pair[1] == 1)
+    grain = 10.0 ** max(len(str(size // scale)) - 2, 0) / (10 if scale > 1 and size < 100 * scale else 1)
+    return f"{math.ceil(round(size / scale / grain, 6)) * grain:g} {unit}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Samples:
+    """When one stream's samples were taken, for one field. The times never fall."""
+
+    field: str
+    name: str
+    times: np.ndarray
+    is_camera: bool = False
+    is_text: bool = False
+
+    @property
+    def bounds(self) -> bool:
+        """Whether it is an observation that steps must lie within. A text or a lone sample holds until the end."""
+        return not (is_command(self.field) or self.is_text or len(self.times) == 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Alignment:
+    """The steps' times, and for each stream the sample of each step and the greatest age of one."""
+
+    times: np.ndarray
+    picks: list[np.ndarray]
+    worst_ages: list[int]
+    uncommanded: int  # Steps left out at the start, since no command had come.
+
+
+def stretches(streams: Sequence[Samples], gap: int) -> list[Stretch]:
+    """Returns each stretch in which no observation pauses for longer than `gap`."""
+    bounding = [each.times for each in streams if each.bounds] or [each.times for each in streams]
+    starts, stops = [], []
+    for times in bounding:
+        pauses = np.flatnonzero(np.diff(times) > gap)
+        starts.append(times[np.append(0, pauses + 1)])
+        stops.append(times[np.append(pauses, -1)])
+    edges = np.concatenate([*starts, *stops])
+    order = np.argsort(edges, kind="stable")
+    covering = np.cumsum(np.where(order < len(edges) // 2, 1, -1))
+    spans = [edges[order[at : at + 2]].tolist() for at in np.flatnonzero(covering == len(bounding))]
+    return [
+        (start, stop, (spans[at - 1][1] + start) // 2 if at else -(2**63)) for at, (start, stop) in enumerate(spans)
+    ]
+
+
+def leader(streams: Sequence[Samples]) -> Samples:
+    """Returns the stream on whose samples the steps fall where no rate is given."""
+    return min(streams, key=lambda each: (not each.is_camera, each.is_text, is_command(each.field)))
+
+
+class NoSteps(Error):
+    """The streams have no time in common."""
+
+
+def match(
+    streams: Sequence[Samples], *, rate: float | None, max_age: float | None, within: Stretch | None = None
+) -> Alignment:
+    """Applies the rule that `align` describes, to the whole of the streams or `within` one of their `stretches`."""
+    observations = [each for each in streams if not (is_command(each.field) or each.is_text)] or streams
+    origin = min(int(each.times[0]) for each in observations)
+    start = max([int(each.times[0]) for each in observations] + list(within or ())[:1])
+    stop = min((int(each.times[-1]) for each in observations if len(each.times) > 1), default=start)
+    stop = within[1] if within else stop
+    lead, first = leader(streams), 0
+    if rate and stop >= start:
+        limits.check("steps", int((stop - start) / SECOND * rate), limits.EPISODE_STEPS)
+        steps = step_times(start, stop, rate)
+    else:
+        period = int(np.median(np.diff(lead.times))) if len(lead.times) > 1 else SECOND
+        first, end = int(np.searchsorted(lead.times, start)), int(np.searchsorted(lead.times, stop, "right"))
+        following = lead.times[end : end + 1] if not within else ()
+        steps = np.append(lead.times[first:end], following if len(following) else lead.times[end - 1] + period)
+    if len(steps) < 2:
+        spans = [f"{each.name} {_span(each.times, origin)}" for each in observations]
+        raise NoSteps(
+            f"no {'' if rate else f'sample of {lead.name} lies in the '}time {'is' if rate else 'that is'} covered by "
+            f"all observations: {listed(spans)}. Choose streams that ran together, another --clock, or a --rate."
+        )
+
+    picks = []
+    for each in streams:
+        if not rate and np.array_equal(each.times, lead.times):  # Rows that share a time each keep their own values.
+            picks.append(np.arange(first, first + len(steps) - 1))
+        elif is_command(each.field):
+            picks.append(_commands(each, steps, origin, within))
+        else:
+            picks.append(np.maximum(observed(each.times, steps), 0) if each.is_text else observed(each.times, steps))
+    skipped = max(int((pick < 0).sum()) for pick in picks)
+    times, picks = steps[skipped:-1], [pick[skipped:] for pick in picks]
+    ages = [times - each.times[pick] for each, pick in zip(streams, picks, strict=True)]
+    for each, age in zip(streams, ages, strict=True):
+        if max_age and each in observations and not each.is_text and (stale := age > round(max_age * SECOND)).any():
+            time = int(times[stale][0])
+            raise Error(
+                f"{each.name} is {age[stale][0] / SECOND:.3f} s old at {(time - origin) / SECOND:.3f} s into the log "
+                f"(time {time // SECOND}.{time % SECOND:09}), over --max-age {max_age:g}. "
+                "Raise that, or cut the log at its pauses with --split-at-gap."
+            )
+    return Alignment(times, picks, [max(int(age.max()), 0) for age in ages], skipped)
+
+
+def _commands(stream: Samples, steps: np.ndarray, origin: int, within: Stretch | None) -> np.ndarray:
+    picks = commanded(stream.times, steps)
+    if within and len(stream.times) > 1:
+        picks[stream.times[picks] < within[2]] = -1
+    long_before = int(steps[0]) - max(int(steps[-1] - steps[0]), 60 * SECOND)
+    if picks[-1] < 0 or (not within and len(stream.times) > 1 and stream.times[-1] < long_before):
+        raise NoSteps(
+            f"the commands of {stream.name} run {_span(stream.times, origin)}, but the steps "
+            f"{_span(steps[:-1], origin)}. Choose streams that ran together, or another --clock."
+        )
+    return picks
+
+
+def _span(times: np.ndarray, origin: int) -> str:
+    return f"from {(int(times[0]) - origin) / SECOND:,.3f} to {(int(times[-1]) - origin) / SECOND:,.3f} s"
+
+
+def align(
+    streams: Mapping[str, tuple[Any, Any]], *, rate: float | None = None, max_age: float | None = None
+) -> dict[str, Any]:
+    """Puts streams that each have their own times on common steps, and returns the episode.
+
+    Steps cover the time that all observations do. An observation is its stream's latest sample at or before the step.
+    An action is the first command from the step's time until the next step's, and failing that the latest before.
+    Steps before the first command are left out, with a warning. Nothing is interpolated.
+
+    Args:
+      streams: {field: (times, values)}. Times are whole nanoseconds on one clock. Values are an array, a list or
+        `rd.Frames`, with one entry for each time. `action` and the fields under it are commands.
+      rate: Steps a second. Without it, steps fall on the frames of the first camera, or else of the first observation.
+      max_age: Seconds. An observation that is older at some step raises `rd.Error`.
+    """
+    for name, number in (("rate", rate), ("max_age", max_age)):
+        if number is not None and (isinstance(number, bool) or not 0 < number <= 1e6):
+            raise SetupError(f"{name} is {number!r}. Give a number above 0, up to a million.")
+    if not streams:
+        raise SetupError("rd.align needs at least one stream, as in {'action': (times, values)}.")
+    samples, orders = zip(*(_samples(field, *stream) for field, stream in streams.items()), strict=True)
+    found = match(samples, rate=rate, max_age=max_age)
+    if found.uncommanded:
+        warnings.warn(f"rd.align left out {counted(found.uncommanded, 'step')} before the first command.", stacklevel=2)
+    episode = {}
+    for (field, (_, values)), order, pick in zip(streams.items(), orders, found.picks, strict=True):
+        if isinstance(values, list | tuple) and np.asarray(values[0]).dtype.kind in "biuf" and np.ndim(values[0]) < 2:
+            values = np.asarray(values)
+        episode[field] = take({"": values}, order[pick])[""]
+    return episode
+
+
+def _samples(field: str, times: Any, values: Any) -> tuple[Samples, np.ndarray]:
+    times = np.asarray(times)
+    if times.ndim != 1 or not len(times) or len(times) != len(values):
+        raise Error(
+            f"{field!r} has {times.size} times and {len(values)} values. Give a time for each, and one or more."
+        )
+    if times.dtype.kind not in "iuMm":
+        raise SetupError(f"The times of {field!r} are {times.dtype}. Give whole nanoseconds: floats would round them.")
+    times = (times.astype(f"{times.dtype.kind}8[ns]") if times.dtype.kind in "Mm" else times).astype(np.int64)
+    first = None if isinstance(values, Frames) else values[0]
+    is_file = isinstance(first, bytes) and images.format_of(first) is not None
+    camera = first is None or is_file or is_camera(np.shape(first), np.asarray(first).dtype)
+    order = np.argsort(times, kind="stable")
+    return Samples(field, repr(field), times[order], camera, isinstance(first, str)), order
