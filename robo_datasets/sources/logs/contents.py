@@ -1,0 +1,232 @@
+"""The streams in one episode's folder: tables' columns, videos and runs of images."""
+
+import dataclasses
+import fnmatch
+import functools
+import posixpath
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from robo_datasets import files, limits
+from robo_datasets.editing.align import SECOND
+from robo_datasets.editing.frames import Frames, Reel
+from robo_datasets.errors import Error, listed, unknown
+from robo_datasets.sources.logs import pictures, tables, times
+from robo_datasets.sources.logs.tables import Table
+from robo_datasets.store.codecs import images
+
+IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+VIDEOS = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi")
+
+
+def spellings(name: str) -> list[str]:
+    """Returns what a stream may call a file: its path, that without the suffix, or for an image its folder."""
+    if name.lower().endswith(IMAGES):
+        return [name, posixpath.dirname(name), posixpath.dirname(name) + "/"] if "/" in name else [name]
+    return [name, posixpath.splitext(name)[0]]
+
+
+class _Images(Reel):
+    def __init__(self, locations: Sequence[str]) -> None:
+        self._locations = locations
+        self.kind = "encoded" if all(each.lower().endswith(IMAGES[:3]) for each in locations) else "frames"
+
+    def __len__(self) -> int:
+        return len(self._locations)
+
+    def read(self, positions: np.ndarray) -> Iterator[Any]:
+        for location in map(self._locations.__getitem__, positions):
+            with files.open_source(location) as file:
+                data = file.read(limits.METADATA_BYTES)
+            try:
+                picture = data if self.kind == "encoded" else pictures.from_file(data)
+            except Error as error:
+                raise Error(f"{location}: {error}. Copy it again.") from error
+            yield images.decode(picture) if self.kind == "frames" and isinstance(picture, bytes) else picture
+
+
+class _Film(Reel):
+    """A video file. Each reading opens it anew, so that threads share no decoder."""
+
+    kind = "video"
+
+    def __init__(self, location: str) -> None:
+        self._location = location
+        video = self._open()
+        self.times, self.is_cut_short = np.round(video.times[:-1] * SECOND).astype(np.int64), video.is_cut_short
+        self._is_depth = video.is_gray and video.bits > 8
+
+    def _open(self) -> Any:
+        from robo_datasets.sources.io.video import Video
+
+        return Video(files.open_source(self._location), where=self._location)
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def read(self, positions: np.ndarray) -> Iterator[np.ndarray]:
+        video = self._open()
+        return map(video.levels, positions.tolist()) if self._is_depth else video.read(positions)  # type: ignore[no-any-return]
+
+    def steps(self, positions: Sequence[int]) -> Any:
+        return None if self._is_depth else self._open().steps(positions)
+
+
+@dataclasses.dataclass
+class Found:
+    """A stream before it has its times. `rows` are those of `table` that hold a sample."""
+
+    part: str
+    values: Any
+    names: tuple[str, ...] = ()
+    table: Table | None = None
+    rows: np.ndarray | None = None
+    file: str = ""  # A video, or the folder of a run of images.
+    named_times: np.ndarray | None = None  # From the names of image files.
+
+    @property
+    def count(self) -> int:
+        return len(self.table or self.values)
+
+
+class Contents:
+    """One episode's files. `clocks` are the columns that --clock names, which a whole table leaves out."""
+
+    def __init__(self, folder: str, clocks: Sequence[str]) -> None:
+        self._folder, self._clocks = folder, clocks
+        found = files.find(files.path(folder), *tables.SUFFIXES, *IMAGES, *VIDEOS)
+        self._files = {name: location for name, location, _ in found}
+        self.tables = [name for name in self._files if name.lower().endswith(tables.SUFFIXES)]
+        self.videos = [name for name in self._files if name.lower().endswith(VIDEOS)]
+        self._images = [name for name in self._files if name.lower().endswith(IMAGES)]
+        self._read: dict[str, Table] = {}
+        self.warnings: list[str] = []
+
+    def _file(self, spelled: str, among: Sequence[str]) -> list[str]:
+        """Returns the files that a name means: as it is written, in another letter case, or as a pattern with *."""
+        for spell in (str, str.casefold):
+            if found := [name for name in among if spell(spelled) in map(spell, spellings(name))]:
+                return found
+        depth = spelled.count("/")
+        return [
+            name
+            for name in among
+            if "*" in spelled and name.count("/") == depth and fnmatch.fnmatchcase(name.casefold(), spelled.casefold())
+        ]
+
+    def _one(self, spelled: str, among: Sequence[str]) -> str | None:
+        if len(found := self._file(spelled, among)) > 1:
+            raise Error(f"{spelled} may mean any of {listed(found)} in {self._folder}. Name one.")
+        return found[0] if found else None
+
+    def table(self, name: str) -> Table:
+        if name not in self._read:
+            self._read[name] = Table(name, self._files[name])
+            self.warnings += self._read[name].warnings
+        return self._read[name]
+
+    def column(self, part: str) -> tuple[Table, str]:
+        for at in reversed([at for at, letter in enumerate(part) if letter == "."]):
+            if name := self._one(part[:at], self.tables):
+                return self.table(name), self.table(name).find(part[at + 1 :])
+        known = [*self.tables, *self.videos, *self.runs()]
+        raise Error(str(unknown("file for the stream", part, known, where=self._folder)))
+
+    def streams(self, part: str) -> list[Found]:
+        if video := self._one(part, self.videos):
+            film = _Film(self._files[video])
+            self.warnings += [f"{video} is cut off, and was read as far as it goes"] * film.is_cut_short
+            return [Found(part, Frames(film, part), file=video)]
+        if names := self._file(part, self._images):
+            if "*" not in part and len(runs := [run for run, own in self.runs().items() if set(own) & set(names)]) > 1:
+                raise Error(f"{part} holds several runs of images in {self._folder}. Choose one: {listed(runs)}.")
+            named = times.of_names(names)
+            if named is not None:
+                names, named = [names[at] for at in np.argsort(named, kind="stable")], np.sort(named)
+            return [Found(part, self._frames(part, names), file=posixpath.dirname(names[0]), named_times=named)]
+        if name := self._one(part, self.tables):
+            table = self.table(name)
+            clock = [*times.candidates(table), *(self.column(column)[1] for column in self._clocks)]
+            columns = [table.find(each) for each in table.columns if table.is_numeric(each) and each not in clock]
+            if not columns:
+                raise Error(f"{self._files[name]} has no column of numbers. Choose one of {listed(table.columns)}.")
+            return [self._of_column(part, table, column, column) for column in columns]
+        return [self._of_column(part, *self.column(part), "")]
+
+    def _of_column(self, part: str, table: Table, column: str, name: str) -> Found:
+        cells = table.cells(column)
+        rows = np.array([row for row, cell in enumerate(cells) if cell], int)
+        if not len(rows):
+            raise Error(f"{table.name}.{column} is blank throughout in {self._folder}. Choose another column.")
+        if table.first(column).lower().endswith(IMAGES):
+            names = [self._image(table, column, row, cells[row]) for row in rows]
+            named = times.of_names(names) if len(rows) == len(table) else None
+            return Found(part, self._frames(part, names), (), table, rows, named_times=named)
+        if not (
+            table.is_numeric(column)
+            or sum(cell[-1:].isdigit() and cell[0] in "-0123456789" for cell in cells) > len(rows) / 2
+        ):
+            return Found(part, np.array(cells, object)[rows], (), table, rows)
+        rows, values = table.numbers(column)
+        names = [f"{name}[{place}]" for place in range(values.shape[1])] if values.ndim > 1 else [name]
+        return Found(part, values.reshape(len(rows), -1), tuple(names), table, rows)
+
+    def _frames(self, part: str, names: Sequence[str]) -> Frames:
+        frames = Frames(_Images([self._files[name] for name in names]), part)
+        is_float = frames.reel.kind == "frames" and next(frames[:1].items()).dtype == np.float32
+        return dataclasses.replace(frames, is_float=is_float)
+
+    @functools.cached_property
+    def _by_last_name(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self._images:
+            found.setdefault(_folded(posixpath.basename(name)), []).append(name)
+        return found
+
+    def _image(self, table: Table, column: str, row: int, cell: str) -> str:
+        """Finds a cell's image. Its path may be from another machine, so the longest end that fits counts."""
+        steps, home = cell.replace("\\", "/").split("/"), posixpath.dirname(table.name)
+        alike = self._by_last_name.get(_folded(steps[-1]), [])
+        for start in range(len(steps)):
+            for base in (home, ""):
+                path = posixpath.normpath(posixpath.join(base, *steps[start:]))
+                if found := [name for name in alike if name == path] or [
+                    n for n in alike if _folded(n) == _folded(path)
+                ]:
+                    return found[0]
+        below = {posixpath.dirname(name) for name in alike if name.startswith(home + "/" * bool(home))}
+        if len(steps) == 1 and len(below) == 1:  # A bare name, whose file lies in a folder beside the table.
+            return next(name for name in alike if posixpath.dirname(name) in below)
+        raise table.fault(
+            column, row, f"which is {'in several folders of' if len(steps) == 1 and below else 'not in'} {self._folder}"
+        )
+
+    def runs(self) -> dict[str, list[str]]:
+        """Groups the images by folder, and within one by what stands around their number."""
+        folders: dict[str, list[str]] = {}
+        for name in self._images:
+            folders.setdefault(posixpath.dirname(name), []).append(name)
+        runs = {}
+        for folder, names in folders.items():
+            for pattern_of in (_without_number, lambda name: re.sub(r"\d[\d_.-]*\d|\d", "*", name)):
+                groups: dict[str, list[str]] = {}
+                for name in names:
+                    groups.setdefault(posixpath.join(folder, pattern_of(posixpath.basename(name))), []).append(name)
+                if len(groups) <= len(names) / 2:
+                    break
+            runs |= {folder: names} if folder and len({pattern.casefold() for pattern in groups}) == 1 else groups
+        return runs
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _without_number(name: str) -> str:
+    numbers = [times.DATE.search(name)] if times.DATE.search(name) else list(re.finditer(r"\d+(\.\d+)?", name))
+    longest = max(reversed(numbers), key=lambda match: len(match[0]), default=None)
+    return f"{name[: longest.start()]}*{name[longest.end() :]}" if longest else name

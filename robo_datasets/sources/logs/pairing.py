@@ -1,0 +1,259 @@
+"""Gives each stream of a folder its times: from a column, from names of files, or from the row that it goes with."""
+
+import contextlib
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from robo_datasets.editing.align import SECOND, step_times
+from robo_datasets.errors import Error, SetupError, listed
+from robo_datasets.options import Options
+from robo_datasets.sources.logs import times
+from robo_datasets.sources.logs.contents import IMAGES, Contents, Found
+from robo_datasets.sources.logs.source import Offer
+from robo_datasets.sources.logs.tables import Table
+from robo_datasets.sources.logs.tracks import Log, Track, parts_of, rate_of
+
+Timed = tuple[np.ndarray, str]  # Times, and what the report calls them.
+
+_FRAME_NUMBER = re.compile(r"frame(_?(id|idx|index|no|num|number))?", re.IGNORECASE)
+
+
+def clocks(option: str | None) -> list[tuple[str, str | None]]:
+    """Splits --clock into its columns, each with a unit or None."""
+    found = []
+    for entry in option.split(",") if option else ():
+        column, _, unit = entry.strip().rpartition(":") if ":" in entry else (entry.strip(), "", "")
+        if "." not in column or unit not in ("", *times.UNITS):
+            raise SetupError(
+                f"--clock is {option!r}. For tables, give FILE.COLUMN:UNIT, the unit being s, ms, us or ns."
+            )
+        found.append((column, unit or None))
+    return found
+
+
+class Folder:
+    """One episode's folder, read with a build's options."""
+
+    def __init__(self, folder: str, options: Options) -> None:
+        self._options, self._clocks = options, clocks(options.clock)
+        self._contents = Contents(folder, [column for column, _ in self._clocks])
+        self._timed: dict[str, Timed | None] = {}
+        self._warnings = self._contents.warnings
+
+    def log(self) -> Log:
+        parts = dict.fromkeys(part for parts in parts_of(self._options.streams or {}).values() for part in parts)
+        found = [each for part in parts for each in self._contents.streams(part)]
+        chosen = list({each.table.name: each.table for each in found if each.table}.values())
+        for column, _ in self._clocks:
+            self._contents.column(column)
+        timed = {id(each): self._own_times(each, chosen) for each in found}
+        if untimed := [each for each in found if timed[id(each)] is None]:
+            timed |= self._borrowed_times(untimed, [(each, timed[id(each)]) for each in found if timed[id(each)]])
+        tracks: dict[str, list[Track]] = {part: [] for part in parts}
+        for each in found:
+            when, _ = timed[id(each)] or (np.zeros(0), "")
+            blanks: tuple[str, ...] = ()
+            if each.table and each.rows is not None and len(each.rows) < len(each.table):
+                column = (
+                    each.names[0]
+                    if each.names and each.names[0] in each.table.columns
+                    else self._contents.column(each.part)[1]
+                )
+                if not self._table_times(each.table) and each.values.dtype != object:
+                    raise each.table.fault(column, int(np.setdiff1d(range(len(each.table)), each.rows)[0]), "a blank")
+                when, blanks = (
+                    when[each.rows],
+                    (f"{each.table.name}.{column} has blank cells, which count as no sample",),
+                )
+            values = each.values[: len(when)] if len(when) < len(each.values) else each.values
+            tracks[each.part].append(Track(each.part, when, values, each.names, warnings=blanks))
+        used = dict.fromkeys(entry[1] for entry in timed.values() if entry)
+        return Log(tracks, self._warnings, " and ".join(used))
+
+    def _table_times(self, table: Table) -> Timed | None:
+        if table.name not in self._timed:
+            given = [(*self._contents.column(column), unit) for column, unit in self._clocks]
+            # A column that --clock names in one table means the same in the others.
+            given = sorted(
+                (entry for entry in given if entry[1] in table.columns), key=lambda entry: entry[0] is not table
+            )
+            _, column, unit = given[0] if given else (table, None, None)
+            if column and table.first(column).lower().endswith(IMAGES):
+                if (named := times.of_names([cell.replace("\\", "/") for cell in table.cells(column)])) is None:
+                    raise Error(
+                        f"the names in {table.name}.{column} hold no times. Leave out --clock, and give --rate."
+                    )
+                self._timed[table.name] = named, "the times in the images' names"
+            else:
+                self._timed[table.name] = times.of_table(table, column, unit)
+        return self._timed[table.name]
+
+    def _own_times(self, stream: Found, chosen: Sequence[Table]) -> Timed | None:
+        """Returns the logged times of a table's rows, or of the rows that a camera has a frame for."""
+        if stream.table:
+            return self._table_times(stream.table)
+        stem = posixpath.splitext(stream.file)[0] if stream.file in self._contents.videos else stream.file
+        beside = [
+            name
+            for name in self._contents.tables
+            if stem and re.match(rf"{re.escape(stem)}([._/-](time|ts|stamp|frame).*|\.\w+)$", name, re.IGNORECASE)
+        ]
+        given = [self._contents.column(column)[0] for column, _ in self._clocks]
+        listing = [
+            name
+            for name in self._contents.tables
+            if re.search("time|stamp|frame|cam|video", posixpath.basename(name), re.IGNORECASE)
+        ]
+        if stream.named_times is not None and not beside and any(map(self._table_times, chosen)):
+            logged = [found[0] for found in map(self._table_times, chosen) if found]
+            if any(each[0] <= stream.named_times[-1] and stream.named_times[0] <= each[-1] for each in logged):
+                return stream.named_times, "the times in the images' names"
+        for candidates in (map(self._contents.table, beside), given, chosen, map(self._contents.table, listing)):
+            fitting = [
+                found for table in candidates if (found := self._frame_times(table, stream.count, table.name in beside))
+            ]
+            if any(not np.array_equal(found[0], fitting[0][0]) for found in fitting):
+                raise Error(
+                    f"the frames of {stream.part} may go with {listed([name for _, name in fitting])}, whose "
+                    "times differ. Name the camera's with --clock FILE.COLUMN."
+                )
+            if fitting:
+                return fitting[0]
+        return None
+
+    def _frame_times(self, table: Table, count: int, is_its_own: bool) -> Timed | None:
+        if len(table) == count:
+            return self._table_times(table)
+        column = next(filter(_FRAME_NUMBER.fullmatch, table.columns), None)
+        if column and table.is_numeric(column) and (found := self._table_times(table)):
+            rows, numbers = table.numbers(column)
+            numbers, firsts = np.unique(numbers, return_index=True)
+            if len(numbers) == count and numbers[0] in (0, 1) and numbers[-1] - numbers[0] == count - 1:
+                return found[0][rows[firsts]], found[1]
+        if is_its_own and len(table.columns) <= 2 and self._table_times(table):
+            raise Error(f"{table.name} has {len(table):,} times, but its camera has {count:,} frames. Make them agree.")
+        return None
+
+    def _borrowed_times(self, untimed: Sequence[Found], timed: Sequence[Any]) -> dict[int, Any]:
+        """Finds times for what has none logged: row n and frame n are one instant."""
+        rate, found = self._options.source_rate, {}
+        if not timed:
+            if len({each.count for each in untimed}) > 1 and not all(
+                each.file in self._contents.videos for each in untimed
+            ):
+                counts = dict.fromkeys(
+                    f"{each.table.name if each.table else each.part} has {each.count:,}" for each in untimed
+                )
+                raise Error(
+                    f"with no times, there must be a row for each frame, but {listed(list(counts))}. "
+                    "Name a column of times with --clock FILE.COLUMN:UNIT, or make the counts agree."
+                )
+            if any(each.file not in self._contents.videos for each in untimed):
+                rate = rate or self._options.rate
+                own = next(filter(None, map(self._stated_times, untimed)), None)
+                if not (rate or own):
+                    raise Error(
+                        f"{untimed[-1].part} has no times. Give the rate of its rows with --rate HZ, "
+                        "or name a column of times with --clock FILE.COLUMN:UNIT."
+                    )
+                if (
+                    rate
+                    and own
+                    and (stated := rate_of(own[0]))
+                    and abs(stated / rate - 1) > 0.1
+                    and not self._options.source_rate
+                ):
+                    self._warnings.append(
+                        f"each row is a step at {rate:g} Hz, but {own[1]} say {stated:.2g} Hz; "
+                        "to take fewer steps than rows, give their rate as --source-rate"
+                    )
+                return dict.fromkeys(map(id, untimed), _evenly(untimed[0].count, rate) if rate else own)
+        for each in untimed:
+            same = [when for other, when in timed if other.count == each.count and (other.table or each.table)]
+            own = _evenly(each.count, rate) if rate else self._stated_times(each)
+            if same and all(np.array_equal(when[0], same[0][0]) for when in same):
+                found[id(each)] = same[0]
+            elif (
+                own
+                and not each.table
+                and (not timed or any(when[0][0] <= own[0][-1] and own[0][0] <= when[0][-1] for _, when in timed))
+            ):
+                found[id(each)] = own
+                if timed and own[0][0] == 0:
+                    self._warnings.append(f"{each.part} has no logged times; its first frame was taken to be at time 0")
+            else:
+                counts = dict.fromkeys(
+                    f"{other.table.name if other.table else other.part} has {other.count:,}" for other, _ in timed
+                )
+                raise Error(
+                    f"{each.part} has no times on the others' clock, and {each.count:,} samples, but "
+                    f"{listed(list(counts))}. Add a table with a time for each frame, named as the camera is, "
+                    "or give the rate of what starts at time 0 as --source-rate."
+                )
+        return found
+
+    def _stated_times(self, stream: Found) -> Timed | None:
+        if stream.file in self._contents.videos:
+            return stream.values.reel.times, "the video's own times"
+        return None if stream.named_times is None else (stream.named_times, "the times in the images' names")
+
+    def offers(self) -> Iterator[Offer]:
+        listed_images: set[str] = set()
+        for name in self._contents.tables:
+            try:
+                table = self._contents.table(name)
+            except Error as error:
+                yield Offer(name, "table", f"unreadable: {error}", 0, None)
+                continue
+            try:
+                timed = self._table_times(table)
+            except Error:
+                timed = None  # The proposed command names the clock.
+            rate, clock = rate_of(timed[0]) if timed else None, times.candidates(table)
+            for column in table.columns:
+                stream, first = f"{name}.{column}", table.first(column)
+                if first.lower().endswith(IMAGES):
+                    offer = self._camera(stream, "images", rate, len(table))
+                    listed_images |= {
+                        posixpath.basename(cell.replace("\\", "/")) for cell in table.cells(column) if offer.use
+                    }
+                    yield offer
+                elif column in clock or not table.is_numeric(column):
+                    yield Offer(stream, "time" if column in clock else "text", "[]", len(table), rate)
+                else:
+                    is_count = re.fullmatch(r"(frame|step|index|idx|id|seq)(_\w+)?", column, re.IGNORECASE)
+                    shape = f"[{len(re.findall(r'[^][, ]+', first))}]" if first[0] == "[" else "[]"
+                    yield Offer(stream, "column", shape, len(table), rate, "" if is_count else "numbers", name)
+        yield from (self._camera(name, "video", None, 0) for name in self._contents.videos)
+        for run, names in self._contents.runs().items():
+            offer = self._camera(run, "images", None, len(names))
+            yield offer._replace(use="") if len(names) < 2 or posixpath.basename(names[0]) in listed_images else offer
+
+    def _camera(self, stream: str, kind: str, rate: float | None, count: int) -> Offer:
+        try:
+            [found] = self._contents.streams(stream)
+            frame, stated = found.values.first, self._stated_times(found)
+        except Error as error:
+            return Offer(stream, kind, f"unreadable: {error}", count, rate)
+        rate = rate or (rate_of(stated[0]) if stated else None)
+        return Offer(stream, kind, f"{frame.dtype} {list(frame.shape)}", len(found.values), rate, "camera")
+
+    def likely_clock(self) -> str:
+        """Returns a --clock for the tables whose times cannot be told."""
+        entries = []
+        for name in self._contents.tables:
+            try:
+                self._table_times(self._contents.table(name))
+            except Error:
+                with contextlib.suppress(Error, IndexError):
+                    column = times.candidates(self._contents.table(name))[0]
+                    entries.append(f"{name}.{column}:{times.likely_unit(self._contents.table(name), column)}")
+        return ",".join(entries)
+
+
+def _evenly(count: int, rate: float) -> Timed:
+    return step_times(0, round(count * SECOND / rate), rate)[:count], f"the rows' order, at {rate:g} Hz"

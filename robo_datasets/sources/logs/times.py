@@ -1,0 +1,183 @@
+"""Finds when a table's rows and a folder's images were taken, in whole nanoseconds, or says why that cannot be told."""
+
+import datetime
+import decimal
+import posixpath
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from robo_datasets.editing.align import SECOND
+from robo_datasets.errors import Error, listed
+from robo_datasets.sources.logs.tables import Table
+
+UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+DATE = re.compile(r"(20\d\d)\D?(\d\d)\D?(\d\d)\D?(\d\d)\D(\d\d)\D(\d\d)(?:\D(\d{1,9}))?")
+
+_SPELLINGS = {
+    "s": "s|secs?|seconds?",
+    "ms": "ms|msecs?|millis?|milliseconds?",
+    "us": "us|µs|usecs?|micros?|microseconds?",
+    "ns": "ns|nsecs?|nanos?|nanosecs?|nanoseconds?",
+}
+_TIME_WORDS = {
+    "t",
+    "ts",
+    "time",
+    "times",
+    "timestamp",
+    "timestamps",
+    "stamp",
+    "datetime",
+    "clock",
+    "elapsed",
+    "epoch",
+    "utc",
+}
+_NOT_TIME = {"delta", "dt", "diff", "exposure", "step", "duration", "x", "y", "z"}
+_PAIRS = (("sec", "nanosec"), ("sec", "nsec"), ("secs", "nsecs"))
+_DATES = (946_684_800, 4_102_444_800)  # In seconds, the years 2000 and 2100.
+_FASTEST_HZ = 5000
+
+
+def _words(column: str) -> list[str]:
+    return re.findall(r"[a-zµ]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", column).lower())
+
+
+def _named_unit(column: str) -> str | None:
+    return next(
+        (unit for unit, spelled in _SPELLINGS.items() for word in _words(column) if re.fullmatch(spelled, word)), None
+    )
+
+
+def _unit_of_date(number: float) -> str | None:
+    """Returns the unit in which a number is a date of this century."""
+    return next((unit for unit, scale in UNITS.items() if _DATES[0] <= number * scale / SECOND < _DATES[1]), None)
+
+
+def _fraction_of(table: Table, column: str) -> str | None:
+    """Returns the column of nanoseconds that goes with one of whole seconds."""
+    partners = (column.removesuffix(whole) + part for whole, part in _PAIRS if column.endswith(whole))
+    return next((name for name in partners if name in table.columns), None)
+
+
+def candidates(table: Table) -> list[str]:
+    """Returns the columns that may hold the rows' times. One whose name says nothing else stands alone."""
+    fractions = {column: _fraction_of(table, column) for column in table.columns}
+    found, plain = [], []
+    for column in table.columns:
+        words = {word for word in _words(column) if not _named_unit(word)}
+        is_unit_alone = not words and _named_unit(column) and len(column) > 1
+        has_times = table.first(column)[:1] in set("0123456789-+.") and not re.search(
+            r"\.[a-z]{3,4}$", table.first(column).lower()
+        )
+        if (
+            has_times
+            and column not in fractions.values()
+            and not words & _NOT_TIME
+            and (words & _TIME_WORDS or is_unit_alone)
+            and not re.fullmatch(r"t_?\d+", column.lower())
+        ):
+            found.append(column)
+            plain += [column] if words <= _TIME_WORDS else []
+    return plain if len(plain) == 1 else found
+
+
+def of_table(table: Table, column: str | None, unit: str | None) -> tuple[np.ndarray, str] | None:
+    """Returns the rows' times and what to call them, or None if no column looks like a time."""
+    if column is None:
+        if len(found := candidates(table)) > 1:
+            raise Error(f"{table.name} has several times: {listed(found)}. Name one: --clock {table.name}.{found[0]}")
+        if not found:
+            return None
+        column = found[0]
+    if re.match(r"\d{4}-\d\d-\d\d[T ]\d|\d\d?:\d\d:\d\d", table.first(column)):
+        return _dates(table, column), f"{table.name}.{column}"
+    numbers = _decimals(table, column)
+    if fraction := _fraction_of(table, column):
+        numbers, unit = (
+            [whole + part / SECOND for whole, part in zip(numbers, _decimals(table, fraction), strict=True)],
+            "s",
+        )
+    unit = unit or _unit(table, column, numbers)
+    if max(map(abs, numbers)) * UNITS[unit] >= 2**62:
+        raise Error(
+            f"{table.name}.{column} is too large to be in {unit}. Give its unit: --clock {table.name}.{column}:ns"
+        )
+    return np.array([round(number * UNITS[unit]) for number in numbers], np.int64), f"{table.name}.{column} in {unit}"
+
+
+def _decimals(table: Table, column: str) -> list[decimal.Decimal]:
+    numbers = []
+    for row, cell in enumerate(table.decimals(column)):
+        if not re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d\d?)?", cell):
+            raise table.fault(column, row, "which is neither a number nor a time such as 2025-01-31T12:00:00.5")
+        numbers.append(decimal.Decimal(cell))
+    return numbers
+
+
+def _unit(table: Table, column: str, numbers: Sequence[decimal.Decimal]) -> str:
+    """Goes by the column's name and its values, and refuses where they disagree or neither tells."""
+    named, dated = _named_unit(column), _unit_of_date(float(numbers[0]))
+    gaps = np.diff([float(number - numbers[0]) for number in numbers])
+    gap = float(np.median(gaps[gaps > 0])) if (gaps > 0).any() else None
+    unit = named or dated or ("s" if gap is None or gap < 1 else None)
+    # A counter of nanoseconds since a machine started can be as large as a date in a coarser unit.
+    is_date = dated and gap is not None and gap * UNITS[dated] < 60 * SECOND
+    if (
+        unit
+        and not (gap and not 1 / _FASTEST_HZ <= gap * UNITS[unit] / SECOND < 60)
+        and not (is_date and unit != dated)
+    ):
+        return unit
+    doubt = f"does not look like {unit}" if unit else "does not say its unit"
+    raise Error(
+        f"{table.name}.{column} {doubt}: it starts at {numbers[0]} and rises by {gap or 0:g} a row. "
+        f"Give the unit (s, ms, us or ns), as in --clock {table.name}.{column}:{likely_unit(table, column)}"
+    )
+
+
+def likely_unit(table: Table, column: str) -> str:
+    """Returns the unit that brings the rate nearest to 30 Hz, for a proposal."""
+    numbers = _decimals(table, column)
+    gap = max(float(numbers[-1] - numbers[0]) / len(numbers), 1e-12)
+    return min(UNITS, key=lambda unit: abs(np.log(30 * gap * UNITS[unit] / SECOND)))
+
+
+def _dates(table: Table, column: str) -> np.ndarray:
+    times = []
+    for row, cell in enumerate(table.cells(column)):
+        parts = re.fullmatch(r"(?:(\S{10})[T ])?(\d\d?:\d\d:\d\d)(?:[.,](\d+))? ?(?:Z|([-+]\d\d):?(\d\d))?", cell)
+        try:
+            day, time, fraction, hours, minutes = parts.groups() if parts else ("",) * 5
+            whole = datetime.datetime.fromisoformat(
+                f"{day or '1970-01-01'}T{time:0>8}{hours or '+00'}:{minutes or '00'}"
+            )
+        except ValueError:
+            raise table.fault(column, row, "which is no time such as 2025-01-31T12:00:00.5") from None
+        times.append(int(whole.timestamp()) * SECOND + int((fraction or "")[:9].ljust(9, "0")))
+    return np.array(times, np.int64)
+
+
+def of_names(names: Sequence[str]) -> np.ndarray | None:
+    """Returns the times that files are named by, as in cam_2017_05_02_11_16_21_421.jpg or 1403636579763555584.png."""
+    times = []
+    for name in names:
+        stem = posixpath.splitext(posixpath.basename(name))[0]
+        number = max(re.findall(r"\d+(?:\.\d+)?", stem), key=len, default="0")
+        if (date := DATE.search(stem)) and date[7]:
+            try:
+                whole = datetime.datetime(*map(int, date.groups()[:6]), tzinfo=datetime.timezone.utc)  # type: ignore[misc]
+            except ValueError:
+                return None
+            times.append(int(whole.timestamp()) * SECOND + int(date[7].zfill(3).ljust(9, "0")))
+        elif unit := _unit_of_date(float(number)):
+            times.append(round(decimal.Decimal(number) * UNITS[unit]))
+        else:
+            return None
+    return (
+        np.array(times, np.int64)
+        if len(times) < 2 or np.median(np.diff(np.sort(times))) > SECOND / _FASTEST_HZ
+        else None
+    )
