@@ -19,6 +19,7 @@ from robo_datasets.store import locate, report
 from robo_datasets.store.dataset import Dataset, read_manifest
 from robo_datasets.store.manifest import MANIFEST, Shard, to_json
 
+_FACTS = ("description", "homepage", "rate_hz", "robot", "license", "citation", "conventions")
 _LISTED_CONFIGS = 8  # A dataset with more takes one line of `list`.
 
 
@@ -146,15 +147,12 @@ def _registered_lines(described: Mapping[str, Any]) -> list[str]:
 
 
 def _registered_info(builder: Any) -> dict[str, Any]:
+    facts = builder.facts
     return {
         "name": builder._origin()["builder"],
         "version": str(builder.version),
         "built": False,
-        "description": builder.DESCRIPTION,
-        "rate_hz": builder.RATE_HZ,
-        "robot": builder.ROBOT,
-        "license": builder.LICENSE,
-        "citation": builder.CITATION,
+        **{key: getattr(facts, key) for key in _FACTS},
         "fields": {
             name: {
                 "name": name,
@@ -187,7 +185,8 @@ def _fact_lines(described: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """Returns the lines of the heading, and those of the conventions."""
     rate_hz = described["rate_hz"]
     facts = {"rate": rate_hz and f"{rate_hz:g} Hz", "robot": described["robot"], "licence": described["license"]}
-    conventions = _table([*described.get("conventions", {}).items()])
+    facts["homepage"] = described.get("homepage")
+    conventions = _table([*described["conventions"].items()])
     lines = [f"  {label:<10} {value}" for label, value in facts.items() if value]
     return lines, ["Conventions", *conventions] if conventions else []
 

@@ -1,6 +1,7 @@
 import base64
 import json
 import re
+import shlex
 import subprocess
 import typing
 
@@ -163,6 +164,15 @@ def test_marks_become_a_command_that_a_shell_reads_whole(browser, faulty):
     browser.click("#copy")
     browser.wait_for("document.querySelector('#copy').innerText != 'Copy'")
     assert browser.evaluate("navigator.clipboard.readText()") == command
+
+
+def test_the_program_takes_the_command_of_the_page(cli, browser, faulty):
+    cli(*shlex.split(marked_command(browser, faulty))[1:], "--workers", 1)
+    clean = Dataset("toy_clean", faulty.parent)
+    lengths = dict(zip(clean.episode_indices.tolist(), clean.lengths.tolist(), strict=True))
+    assert lengths == {0: 40, 4: 40, 5: 40, 7: 40, 9: 25, 10: 40}  # Nothing moves in episode 8.
+    kinds = {finding["kind"] for finding in rd.info(clean.folder, check=True)["findings"]}
+    assert kinds == {"frozen", "repeats", "echo", "outlier", "constant"}
 
 
 @pytest.mark.parametrize(

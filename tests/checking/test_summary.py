@@ -19,6 +19,7 @@ class Rig(tfds.core.BuilderConfig):
 def rigs(monkeypatch):
     class Rigs(rd.Builder, skip_registration=True):
         VERSION = "1.0.0"
+        CONVENTIONS = {"action_kind": "delta", "action_unit": "m, rad"}
         BUILDER_CONFIGS = [
             *(Rig(name=f"rig_{number}") for number in range(9)),
             tfds.core.BuilderConfig(name="old", description="From last year.\nLonger words."),
@@ -47,6 +48,14 @@ def test_many_configs_take_one_line_of_list_and_a_table_in_info(cli, rigs, tmp_p
     ]
     described = json.loads(cli("info", "rigs", "--json", "--data-dir", tmp_path).stdout)
     assert described["configs"]["rig_2"] == {"built": True, "robot": "arm 2", "rate": "10 Hz"}
+
+
+def test_conventions_show_before_and_after_a_build(cli, rigs, tmp_path):
+    rd.build("rigs/rig_2", data_dir=tmp_path, workers=1)
+    for name in ("rigs/rig_1", "rigs/rig_2"):
+        assert rd.info(name, data_dir=tmp_path)["conventions"] == rigs.CONVENTIONS
+        text = cli("info", name, "--data-dir", tmp_path).stdout
+        assert text.count("Conventions\n  action_kind  delta\n  action_unit  m, rad") == 1
 
 
 def test_a_default_config_is_described_above_the_table(cli, rigs, tmp_path):

@@ -54,7 +54,7 @@ def render(dataset: Dataset, *, split: str, playing: Sequence[int] | None) -> tu
             "Licence": facts.license,
         },
         "rateHz": facts.rate_hz,
-        "conventions": [*getattr(facts, "conventions", {}).items()],
+        "conventions": [*facts.conventions.items()],
         "command": build_command(dataset),
         "indices": spelled(dataset.episode_indices.tolist()),
         "seconds": facts.rate_hz and sum(_duration(survey, episode, facts.rate_hz) for episode in survey.episodes),
