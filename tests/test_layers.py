@@ -2,8 +2,12 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
+import pytest
+
+import robo_datasets as rd
 from robo_datasets.registry import DATASETS
 
 PACKAGE = Path(__file__).parents[1] / "robo_datasets"
@@ -26,3 +30,11 @@ def test_each_part_imports_only_from_those_below_it_and_without_cycles():
     assert ("building", "store") in parts
     assert {(a, b) for a, b in parts if a != b and a in LAYERS and LAYERS[a] <= LAYERS.get(b, 0)} == set()
     assert {(a, b) for a, b in parts if a not in LAYERS and b in LAYERS} == set()
+
+
+@pytest.mark.parametrize("dataset", DATASETS)
+def test_our_datasets_use_public_names_alone(dataset):
+    for name, file in MODULES.items():
+        if name.startswith(f"{dataset}."):
+            assert [used for used in imported_by(file) if not used.startswith(f"{dataset}.")] == []
+            assert set(re.findall(r"\brd\.(\w+)", file.read_text())) <= set(rd.__all__)

@@ -1,0 +1,230 @@
+"""Appending to a dataset, and merging sources."""
+
+import contextlib
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import toy
+from source_files import is_published
+
+import robo_datasets as rd
+from robo_datasets import files
+from robo_datasets.sources.rollouts import RolloutReader
+
+FORMAT_1 = Path(__file__).parents[1] / "store/format_v1/toy/1.0.0"
+
+
+def record(folder, numbers, *, value=0, side=8, **more):
+    """Episode n has the action `value + n` throughout."""
+    folder.mkdir(exist_ok=True)
+    for number in numbers:
+        frames = np.full((3, side, side, 3), value + number + 9, np.uint8)
+        np.savez(folder / f"episode_{number}.npz", obs=frames, action=np.full((3, 2), value + number, "f4"), **more)
+    return folder
+
+
+@pytest.fixture
+def build(tmp_path):
+    def build(source, name="cups", **options):
+        return Path(rd.build(source, name=name, data_dir=tmp_path / "data", workers=1, **options).data_dir)
+
+    return build
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    log, read = set(), RolloutReader.read_episode
+    monkeypatch.setattr(RolloutReader, "read_episode", lambda self, ref: log.add(ref.id) or read(self, ref))
+    return log
+
+
+def held(folder):
+    """Returns each episode's id and action by its index."""
+    episodes = rd.episodes(folder)
+    return {
+        metadata["episode_index"]: (metadata["episode_id"], int(episode["action"][0, 0]))
+        for metadata, episode in zip(episodes.metadata, episodes, strict=True)
+    }
+
+
+def contents(folder, pattern="*"):
+    return {file.name: file.read_bytes() for file in folder.glob(pattern)}
+
+
+@pytest.mark.parametrize("has_ledger", [True, False])
+def test_a_grown_folder_costs_only_its_new_episodes(tmp_path, build, reads, capsys, has_ledger):
+    source = record(tmp_path / "takes", range(4))
+    folder = build(source, resize="4x4")
+    if not has_ledger:  # As the first release wrote it.
+        manifest = json.loads((folder / "robo_manifest.json").read_text())
+        (folder / manifest.pop("ledger")).unlink()
+        (folder / "robo_manifest.json").write_text(json.dumps(manifest))
+    before, running = contents(folder, "*tfrecord*"), iter(rd.batches(rd.windows(folder, length=1), 1, epochs=1))
+    seen = [next(running)]
+    for count in (6, 30):
+        record(source, range(len(held(folder)), count))
+        reads.clear()
+        old = {name for name, _ in held(folder).values()}
+        build(source, append=True)
+        assert not reads & old
+    assert "Added 24 episodes to cups" in capsys.readouterr().out
+    assert held(folder) == {number: (f"episode_{number}", number) for number in range(30)}
+    assert before.items() < contents(folder, "*tfrecord*").items()
+    assert {int(batch["episode_index"][0]) for batch in [*seen, *running]} < {0, 1, 2, 3}
+    stock = toy.read_with_tfds(folder)
+    assert [(r["action"][0, 0], r["observation/image"].shape) for r in stock] == [(n, (3, 4, 4, 3)) for n in range(30)]
+    assert rd.verify(folder, source=source).warnings == ()
+    assert rd.info(folder)["format_version"] == 1
+    assert len(list(folder.glob("robo_sources*"))) == 1
+
+
+def test_deleted_recordings_stay_and_an_index_is_kept_only_if_free(tmp_path, build):
+    source = record(tmp_path / "takes", range(3))
+    folder = build(source, episodes="0,2")
+    assert set(held(build(source, append=True))) == {0, 1, 2}
+    shutil.rmtree(source)
+    build(record(source, [7, 8]), append=True, episodes="1")
+    assert held(folder) == {0: ("episode_0", 0), 1: ("episode_1", 1), 2: ("episode_2", 2), 3: ("episode_8", 8)}
+    assert "3 other episodes were not compared" in str(rd.verify(folder, source=source))
+
+
+def test_repeated_ids_are_added_and_copies_are_not(tmp_path, build, capsys):
+    first, second = record(tmp_path / "day 1", range(2)), record(tmp_path / "day 2", range(3), value=10)
+    folder = build(first)
+    build(second, append=True)
+    assert list(held(folder).values())[2:] == [(f"day 2/episode_{number}", 10 + number) for number in range(3)]
+    before = contents(folder)
+    copies = [
+        shutil.copytree(day, tmp_path / "moved" / day.name, copy_function=shutil.copyfile) for day in (first, second)
+    ]
+    for source in (first, second, *copies):
+        capsys.readouterr()
+        assert contents(build(source, append=True)) == before
+        assert "Nothing to add" in capsys.readouterr().out
+    assert rd.verify(folder, source=copies).warnings == ()
+    build(record(copies[1], [3], value=10), append=True)
+    assert held(folder)[5] == ("day 2/episode_3", 13)
+    record(second, [1], value=50)
+    with pytest.raises(rd.Error, match="episode 'episode_1'.*'action' at step 0"):
+        rd.verify(folder, source=second)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (lambda source: record(source, [1], value=50), {}, "1 episode of cups changed.*episode_1"),
+        (
+            lambda source: record(shutil.copytree(source, source.with_name("b")), [1], value=50),
+            {},
+            "changed.*episode_1",
+        ),
+        (lambda source: record(source, [3], side=6), {}, r"is uint8 \[8, 8, 3\] png in the dataset but uint8 \[6, 6"),
+        (lambda source: record(source, [3], reward=np.ones(3)), {}, "has 'reward'"),
+        (lambda source: source, {"source_rate": 5}, "rate is 10 Hz in the dataset, 5 Hz in"),
+        (lambda source: source, {"resize": "4x4"}, "built with another resize"),
+        (lambda source: source, {"transform": lambda episode: episode}, "built with no transform"),
+        (lambda source: source, {"overwrite": True}, "one of the two"),
+    ],
+)
+def test_what_does_not_fit_is_refused_and_changes_nothing(tmp_path, build, change, options, message):
+    source = record(tmp_path / "takes", range(3))
+    before = contents(folder := build(source, source_rate=10))
+    with pytest.raises(rd.Error, match=message):
+        build(change(record(source, [3])), append=True, **options)
+    assert contents(folder) == before
+
+
+def test_the_stored_transform_applies_and_what_was_left_out_stays_out(tmp_path, build, reads):
+    def odd_and_doubled(episode):
+        return episode | {"action": 2 * episode["action"]} if episode["action"][0, 0] % 2 else None
+
+    source = record(tmp_path / "takes", range(4))
+    folder = build(source, transform=odd_and_doubled, exclude="1")
+    reads.clear()
+    build(record(source, [4, 5]), append=True)
+    assert (held(folder), reads) == ({3: ("episode_3", 6), 5: ("episode_5", 10)}, {"episode_4", "episode_5"})
+    assert rd.verify(folder, source=source).episodes == 2
+
+
+def test_a_dataset_of_format_1_takes_more(tmp_path, build):
+    folder = shutil.copytree(FORMAT_1, tmp_path / "data/toy/1.0.0")
+    more = build(FORMAT_1, name="more", transform=lambda episode: episode | {"tick": episode["tick"] + 1})
+    build(more, name="toy", append=True)
+    assert rd.episodes(folder).lengths.tolist() == [7, 1, 2] * 2
+    assert rd.verify(folder).steps == sum(len(record["tick"]) for record in toy.read_with_tfds(folder)) == 20
+
+
+def test_an_append_cut_off_at_any_step_leaves_the_old_dataset_or_the_new(tmp_path, build, monkeypatch):
+    source = record(tmp_path / "takes", range(2))
+    folder = build(source, eval_fraction=0)
+    old = shutil.copytree(folder, tmp_path / "old")
+    record(source, [2])
+    counts = set()
+
+    class Killed(BaseException):
+        pass
+
+    for fatal in itertools.count():
+        shutil.rmtree(tmp_path / "data")
+        shutil.copytree(old, folder)
+        calls = itertools.count()
+
+        def mortal(function, fatal=fatal, calls=calls):
+            def call(*arguments, **keywords):
+                if (
+                    any(folder in each.parents for each in arguments if hasattr(each, "parents"))
+                    and next(calls) >= fatal
+                ):
+                    raise Killed
+                return function(*arguments, **keywords)
+
+            return call
+
+        with monkeypatch.context() as patch, contextlib.suppress(Killed):
+            for name in ("write", "move", "remove"):
+                patch.setattr(files, name, mortal(getattr(files, name)))
+            build(source, append=True)
+            break
+        assert rd.verify(folder).episodes == len(toy.read_with_tfds(folder)) == len(held(folder))
+        counts.add(len(held(folder)))
+        assert len(held(build(source, append=True))) == rd.verify(folder, source=source).episodes == 3
+    assert counts == {2, 3}
+
+
+def test_a_merge_keeps_sides_and_gives_distinct_names(tmp_path, build):
+    cups = build(record(tmp_path / "a", range(3)), source_rate=10)
+    mugs = record(tmp_path / "mugs", range(2), value=10)
+    folder = build([cups, mugs], name="dishes", source_rate=10, exclude="3")
+    assert held(folder) == held(cups) | {4: ("mugs/episode_1", 11)}
+    assert rd.episodes(cups, "eval").metadata[0] in rd.episodes(folder, "eval").metadata
+    assert rd.verify(folder, source=[cups, mugs]).warnings == ()
+
+
+def test_a_merge_lists_each_difference_with_the_option_that_settles_it(tmp_path, build):
+    def rig(name, camera, side, rate_hz, **more):
+        episode = {camera: np.full((4, side, side, 3), 7, np.uint8), "action": np.ones((4, 2)), **more}
+        return toy.build(tmp_path / "data", [episode], name=name, rate_hz=rate_hz)
+
+    rigs = [rig("a", "observation/top", 8, 20, force=np.ones(4)), rig("b", "observation/high", 8, 10)]
+    rigs.append(rig("c", "observation/top", 6, 10))
+    with pytest.raises(rd.Error) as raised:
+        build(rigs, name="all_rigs")
+    for line in ("'force'. Leave it out with fields=", "observation/high=observation/top", "resize=", "20 Hz.*rate="):
+        raised.match(line)
+    assert not is_published(tmp_path / "data/all_rigs")
+    options = {"fields": "observation/top,action", "resize": "4x4", "rate": 10}
+    folder = build(rigs, name="all_rigs", rename={"observation/high": "observation/top"}, **options)
+    assert [episode["observation/top"].shape[:2] for episode in rd.episodes(folder)] == [(2, 4), (4, 4), (4, 4)]
+
+
+def test_joints_in_another_order_are_refused(tmp_path, build):
+    rigs = [
+        toy.build(tmp_path / "data", [{"action": rd.Column(np.ones((2, 2)), names=list(names))}], name=names)
+        for names in ("xy", "yx")
+    ]
+    with pytest.raises(rd.Error, match=r"'action' is \[x, y\] in .* but \[y, x\]"):
+        build(rigs, name="both")
