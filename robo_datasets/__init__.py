@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from robo_datasets.building.latents import encode
     from robo_datasets.checking.summary import info
     from robo_datasets.checking.verification import verify
+    from robo_datasets.editing.align import align
     from robo_datasets.editing.episode import Column, LeftOut, take
     from robo_datasets.editing.frames import Frames
     from robo_datasets.errors import Error
@@ -37,6 +38,7 @@ _MODULES = {
     "building.latents": ["encode"],
     "checking.summary": ["info"],
     "checking.verification": ["verify"],
+    "editing.align": ["align"],
     "editing.episode": ["Column", "LeftOut", "take"],
     "editing.frames": ["Frames"],
     "errors": ["Error"],

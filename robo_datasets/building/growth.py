@@ -69,7 +69,7 @@ def options_for(parts: Sequence[Part], given: Options, locations: Sequence[Any],
             f"{name} was built with another {listed([flag(key) for key in fixed])}, and an append uses the stored "
             "options. Leave that out, or build the dataset again with --overwrite."
         )
-    changes: dict[str, Any] = dict.fromkeys(_FOR_ONE_RUN) | asked
+    changes: dict[str, Any] = dict.fromkeys(_FOR_ONE_RUN) | {k: v for k, v in asked.items() if k in _MAY_DIFFER}
     return dataclasses.replace(stored, **changes)
 
 
@@ -85,6 +85,7 @@ def lacking(dataset: Dataset, parts: Sequence[Part], readings: Sequence[Reading]
             raise SetupError(
                 f"The code of {reading.name} has changed since {dataset.name} was built. Pass --overwrite."
             )
+        reading.source._stored = dataset.manifest
         items = listing.every_item(reading, number)
         chosen, barred = listing.choose(items, options, where=reading.name)
         held = _held(dataset, parts, reading, items)

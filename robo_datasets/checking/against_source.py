@@ -49,6 +49,7 @@ def compare(dataset: Dataset, locations: Sequence[files.Location], transform: An
         for group in alike.values():
             options = growth.stored_options(group[-1], Options.parse(transform=transform).transform, name=dataset.name)
             reading = Reading(_source(dataset, group[-1]), location, options)
+            reading.source._stored = dataset.manifest
             attempts.append(_compare_source(dataset, group, reading, is_whole, each))
             if not attempts[-1].faults:
                 break

@@ -77,6 +77,7 @@ class Source(abc.ABC):
     VARYING: Sequence[str] = ()
 
     options = Options()  # The build sets its own before `list_episodes`.
+    _stored: Any = None  # The manifest of the dataset that is being added to or verified.
 
     @functools.cached_property
     def facts(self) -> Facts:
@@ -120,6 +121,13 @@ class Source(abc.ABC):
     def announce(self, episodes: Sequence[EpisodeRef]) -> str | None:
         """Returns what the user should know before these episodes are read, such as the size of a download."""
         return None
+
+    def _rewritten(self, source: Any, episodes: Sequence[EpisodeRef]) -> Sequence[EpisodeRef]:
+        """Returns those of the episodes whose files have changed since they were listed."""
+        again = type(self)()
+        again.options = self.options
+        now = {ref.id: again.own_fingerprint(ref) for ref in files.retried(lambda: [*again.list_episodes(source)])}
+        return [ref for ref in episodes if ref.id in now and now[ref.id] != self.own_fingerprint(ref)]
 
     def _reader(self) -> "Source | None":
         """Returns the reader of a format that does the work."""

@@ -67,7 +67,7 @@ def test_a_damaged_dataset_is_not_already_built(tmp_path, pattern):
 def test_a_change_of_side_is_announced(tmp_path, capsys):
     folder = toy.build(tmp_path, [{"action": [0]}] * 2, splits=[None] * 2, eval_fraction=0.001)
     [moved] = rd.episodes(folder, "eval").metadata
-    toy.build(tmp_path, [{"action": [0]}] * 60, splits=[None] * 60, eval_fraction=0.001, overwrite=True)
+    toy.build(tmp_path, [{"action": [0]}] * 60, splits=[None] * 60, eval_fraction=0, overwrite=True)
     assert (
         f"1 episode changed split from the dataset that this replaces: {moved['episode_id']}" in capsys.readouterr().out
     )

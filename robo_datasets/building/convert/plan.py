@@ -109,7 +109,9 @@ def _salt(listing: Listing, spec: Spec, version: str) -> bytes:
     """Returns what, beside its episodes, decides a shard's bytes."""
     content = {key: value for key, value in listing.readings[0].options.as_json().items() if key not in CHOICES}
     sources = [(each.source._origin(), each.code, each.learned, each.facts.rate_hz) for each in listing.readings]
-    return repr((FORMAT_VERSION, __version__, version, sources, content, spec.layout())).encode()
+    return repr(
+        (FORMAT_VERSION, __version__, version, sources, content, spec.layout(), [field.names for field in spec.fields])
+    ).encode()
 
 
 def _check_names(options: Options, probes: Collection[_Probe]) -> None:

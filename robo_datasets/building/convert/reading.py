@@ -133,13 +133,7 @@ class Reading:
         reader, place = self.source._reader(), getattr(self.source, "_reader_location", self.location)
         if reader is None or place is None or not type(reader).__module__.startswith("robo_datasets."):
             return [ref for ref, a, b in zip(refs, fingerprints, self.fingerprints(refs), strict=True) if a != b]
-        if place.protocol in ("hf", "http", "https"):
-            return []
-        again = type(reader)()
-        again.options = reader.options
-        now = {ref.id: again.own_fingerprint(ref) for ref in files.retried(lambda: [*again.list_episodes(place)])}
-        ours = zip(refs, map(reader.own_fingerprint, refs), strict=True)
-        return [ref for ref, mark in ours if now.get(ref.id, mark) != mark]
+        return [] if place.protocol in ("hf", "http", "https") else reader._rewritten(place, refs)
 
     def marks(self, refs: Sequence[EpisodeRef], fingerprints: Sequence[str] | None = None) -> Sequence[str]:
         """As `fingerprints`, but where the source can, unchanged by its growth."""
