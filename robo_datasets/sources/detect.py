@@ -21,6 +21,8 @@ _BUILT_IN = (
     "aloha.AlohaReader",
     "rollouts.RolloutReader",
     "rollouts.WorldModelsReader",
+    "logs.bags.BagSource",
+    "logs.folders.FolderSource",
 )
 
 
