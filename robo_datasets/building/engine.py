@@ -118,6 +118,8 @@ def build(request: Request) -> str:
 
 
 def _announced_plan(job: Job, target: Target) -> plans.Plan:
+    for reading in job.listing.readings:
+        reading.watch()
     for announcement in job.announcements():
         progress.say(announcement)
     return job.plan(target)

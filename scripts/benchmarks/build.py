@@ -74,6 +74,6 @@ def run(bench: Bench) -> None:
             label, f"{result['seconds']:6.2f} s  {result['peak_mb']:6,.0f} MB peak  {result['mb']:6.1f} MB on disk"
         )
     bench.row("PushT, the codecs alone", f"{limit['seconds']:6.2f} s")
-    bench.target("build speed over stock's", serial["seconds"] / once["seconds"], at_least=8)
+    bench.target("build speed over stock's", serial["seconds"] / once["seconds"], at_least=10)
     bench.target("peak memory over stock's", once["peak_mb"] / serial["peak_mb"], at_most=1)
     bench.target("peak memory at ten times the episodes", tenfold["peak_mb"] / once["peak_mb"], at_most=1.2)

@@ -31,7 +31,6 @@ _MIN_SHARDS = 16  # So that a small job still fills a machine.
 _SMALL_SHARD_BYTES, _SMALL_SHARDS = 64 << 20, 1024  # Past this many, shards grow instead,
 _LARGE_SHARD_BYTES = 1 << 30  # up to this size.
 _VOTERS = 5
-_ADDED_SHARD_BYTES = 16 << 20  # An append makes few shards, or a year of them would leave thousands.
 _as_tuple = operator.attrgetter(*(field.name for field in dataclasses.fields(EpisodeRef)))
 
 
@@ -90,7 +89,7 @@ def make(listing: Listing, version: str, *, base: Manifest | None = None) -> Pla
         items = [item for item in listing.items if item.split == split]
         size = sum(p.step_bytes * (item.ref.steps or p.steps) for item in items if (p := probes.get(item.part)))
         total += size
-        count = min(_shard_count(size), 1 + size // _ADDED_SHARD_BYTES) if base else _shard_count(size)
+        count = _added_shard_count(size) if base else _shard_count(size)
         for run in np.array_split(np.arange(len(items)), min(options.num_shards or count, len(items))):
             chosen = items[run[0] : run[-1] + 1]
             key = hashlib.sha256(salt + b"".join(item.identity() for item in chosen)).hexdigest()[:32]
@@ -103,6 +102,11 @@ def _shard_count(size: int) -> int:
     """Returns a power of two, so that repairing an episode seldom changes the count and voids finished shards."""
     wanted = max(_MIN_SHARDS, min(size / _SMALL_SHARD_BYTES, _SMALL_SHARDS), size / _LARGE_SHARD_BYTES)
     return 1 << math.ceil(math.log2(wanted))
+
+
+def _added_shard_count(size: int) -> int:
+    """An append makes few shards, or a year of them would leave thousands, but enough for a few cores."""
+    return min(_shard_count(size), max(min(4, 1 + (size >> 17)), size >> 24))
 
 
 def _salt(listing: Listing, spec: Spec, version: str) -> bytes:

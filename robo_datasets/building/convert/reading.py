@@ -21,6 +21,8 @@ from robo_datasets.sources.source import EpisodeRef, Source
 from robo_datasets.store import manifest
 from robo_datasets.store.fields import FLAGS, METADATA
 
+_UNLISTED = ("hf", "http", "https")  # These serve one fixed revision, and cannot list a folder cheaply.
+
 
 def needs_source(name: str) -> SetupError:
     return SetupError(
@@ -34,7 +36,7 @@ class Reading:
 
     def __init__(self, source: Source | None, location: files.Location | None, options: Options) -> None:
         self.location = place = None if location is None else files.canonical(location)
-        if place is not None and place.protocol not in ("hf", "http", "https") and not place.exists():
+        if place is not None and place.protocol not in _UNLISTED and not place.exists():
             raise SetupError(f"The source {place} does not exist. Check the path.")
         self.source: Source = source or detect.format_of(files.path(place or ""))()
         self.options = self.source.options = options
@@ -128,12 +130,26 @@ class Reading:
 
         return [of_file(ref.file) if ref.fingerprint is None else ref.fingerprint for ref in refs]
 
-    def rewritten(self, refs: Sequence[EpisodeRef], fingerprints: Sequence[str]) -> Sequence[EpisodeRef]:
-        """Returns the episodes whose files have changed since. A builder's own listing is not run again."""
+    def watch(self) -> None:
+        """Notes the state of the source's files, before they are read."""
+        self._snapshot = self._files_now()
+
+    def _files_now(self) -> str | None:
+        """Returns one fingerprint for all the files of a built-in format, which is cheaper than listing again."""
         reader, place = self.source._reader(), getattr(self.source, "_reader_location", self.location)
-        if reader is None or place is None or not type(reader).__module__.startswith("robo_datasets."):
+        if reader is None or place is None or not code_identity.is_ours(type(reader).__module__):
+            return None
+        try:
+            return "" if place.protocol in _UNLISTED else files.fingerprint(place)
+        except Error:  # A stray link, which the reader had no need of.
+            return None
+
+    def rewritten(self, refs: Sequence[EpisodeRef], fingerprints: Sequence[str]) -> Sequence[EpisodeRef]:
+        """Returns the episodes whose files have changed since `watch`. A builder's own listing is not run again."""
+        if self._snapshot is None:
             return [ref for ref, a, b in zip(refs, fingerprints, self.fingerprints(refs), strict=True) if a != b]
-        return [] if place.protocol in ("hf", "http", "https") else reader._rewritten(place, refs)
+        reader, place = self.source._reader(), getattr(self.source, "_reader_location", self.location)
+        return reader._rewritten(place, refs) if reader and self._files_now() != self._snapshot else []
 
     def marks(self, refs: Sequence[EpisodeRef], fingerprints: Sequence[str] | None = None) -> Sequence[str]:
         """As `fingerprints`, but where the source can, unchanged by its growth."""

@@ -1,0 +1,76 @@
+"""Appending beside a full build, and deriving a dataset beside copying its folder."""
+
+import contextlib
+import io
+import shutil
+import subprocess
+import time
+import uuid
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks import servers, video
+from benchmarks.harness import Bench, Figures, folder_mb, measure
+
+
+def _timed(*arguments: Any, **options: Any) -> float:
+    import robo_datasets as rd
+
+    build, start = rd.build, time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        build(*arguments, **options)
+    return time.perf_counter() - start
+
+
+def append(dataset: str, data_dir: str, count: int, **options: Any) -> Figures:
+    """Builds all but the last 1% of the episodes, then adds those. A first, tiny dataset does the imports."""
+    warm, timed = (f"{data_dir}/{uuid.uuid4().hex}" for _ in range(2))
+    _timed(dataset, data_dir=warm, episodes=0, **options)
+    _timed(dataset, data_dir=warm, episodes=1, append=True, **options)
+    full = _timed(dataset, data_dir=timed, episodes=f"0:{count - round(count / 100)}", **options)
+    added = _timed(dataset, data_dir=timed, append=True, **options)
+    return {"full": full, "added": added, "share": 100 * added / full}
+
+
+def derive(folder: str, data_dir: str) -> Figures:
+    _timed(folder, name="warm", data_dir=data_dir, episodes=0, fields="action")
+    return {"seconds": _timed(folder, name="derived", data_dir=data_dir, exclude=0, rename="action=command")}
+
+
+def copy(folder: str, data_dir: str) -> Figures:
+    """A build ends with its files on the disk, so this does too."""
+    start = time.perf_counter()
+    subprocess.run(["cp", "-r", "--reflink=never", folder, f"{data_dir}/copy"], check=True)
+    cached = time.perf_counter() - start
+    subprocess.run(["sync", *map(str, Path(data_dir, "copy").iterdir())], check=True)
+    return {"seconds": cached, "synced": time.perf_counter() - start}
+
+
+def run(bench: Bench) -> None:
+    cameras = video._repeated(bench.recordings / "lerobot/v21-g1-av1", bench.fresh_folder(), 4)
+    pusht = partial(measure, append, dataset="pusht", source=bench.recordings / "zarr/pusht", count=206)
+    with contextlib.ExitStack() as stack:
+        places = {"on a disk": str(bench.fresh_folder())}
+        if servers.find_weed():
+            places["in a bucket"] = stack.enter_context(servers.s3_server(bench.fresh_folder()))
+        for place, data_dir in places.items():
+            found = bench.median(partial(pusht, data_dir=data_dir), by="share")
+            bench.row(f"PushT {place}: 204 episodes, then 2 more", f"{found['full']:.2f} s, {found['added']:.3f} s")
+            bench.target(f"the append's time {place}, % of the build's", found["share"], at_most=5)
+
+    _timed(cameras, name="cameras", data_dir=cameras / ".built")
+    folder = cameras / ".built/cameras/1.0.0"
+
+    def take(function: Any) -> Figures:
+        found = measure(function, folder=folder, data_dir=(output := bench.fresh_folder()))
+        shutil.rmtree(output)
+        return found
+
+    copied, derived = bench.medians([partial(take, copy), partial(take, derive)], by="seconds")
+    bench.row(
+        f"cp of {folder_mb(folder):,.0f} MB of 480x640 JPEGs",
+        f"{copied['seconds']:.2f} s, {copied['synced']:.2f} s with sync",
+    )
+    bench.row("deriving a dataset from it, synced", f"{derived['seconds']:.2f} s")
+    bench.target("deriving's speed over cp's", copied["seconds"] / derived["seconds"], at_least=1 / 3)
