@@ -32,7 +32,7 @@ class _Records:
         return list(self._dataset.read_records([self._numbers.item(key) for key in keys]))
 
 
-class _Camera(Decoder):  # type: ignore[misc]
+class _Camera(Decoder):
     """Gives the pixels of our other loaders. TFDS's own decoder needs OpenCV for depth."""
 
     def __init__(self, field: Any) -> None:

@@ -64,7 +64,7 @@ def episodes(
     """Opens a built dataset, by name or folder, without reading any step.
 
     Args:
-        split: A split's name, several joined by "+", or "all".
+        split: As in TFDS: a name, "all", "train+eval", "train[:95%]" or one of `tfds.even_splits`.
         fields: Fields, or groups such as "observation". By default all of them.
         episodes: Keeps only these values of `episode_index`.
     """

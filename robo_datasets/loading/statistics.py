@@ -59,7 +59,10 @@ class Statistics(Mapping[str, FieldStatistics]):
 
     @classmethod
     def load(cls, file: files.Location) -> "Statistics":
-        """Reads a saved file or openpi's norm_stats.json, whose `state` and `actions` take our names."""
+        """Reads a saved file or openpi's norm_stats.json, whose `state` and `actions` take our names.
+
+        openpi's files have no `min` or `max`, and may have no quantiles. Those load as None.
+        """
         return cls(statistics_file.read(statistics_file.file_at(file)))
 
 
@@ -73,11 +76,15 @@ def statistics(
 ) -> Statistics:
     """Returns the statistics of the pooled steps. No image is read; NaN and infinities are left out, with a warning.
 
-    They equal NumPy's in float64, but past ten million steps the quantiles are those of a sample of that size.
+    They equal NumPy's in float64, but past ten million steps the quantiles are those of a seeded sample of that size.
+    `q01` then lies between the true 0.98% and 1.02% quantiles (six standard errors), and memory stops growing.
+    A dimension with no finite value gets NaN. openpi's figures differ a little, because it reads its quantiles from a
+    histogram and drops the last partial batch.
 
     Args:
       source: A built dataset's name or folder, windows, or a mix. Each row of each window then counts as a step,
         padding included, after the windows' transforms. Only a transform that uses a camera makes them read images.
+        Of a field that a transform adds or flattens, all axes but the last are pooled. Goals are left out.
         Each source of a mix weighs its share, and adds nothing to a field that `fill_missing` gave it.
       split: By default "train". This, `data_dir` and `episodes` are for a dataset: windows have made those choices.
       fields: By default every field of numbers, apart from flags and grids of 4,096 values or more.

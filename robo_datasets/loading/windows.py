@@ -104,13 +104,13 @@ def windows(
     """Opens the windows of a built dataset, by name or folder. No window crosses an episode.
 
     Args:
-        split: A split's name, several joined by "+", or "all".
+        split: As in TFDS: a name, "all", "train+eval", "train[:95%]" or one of `tfds.even_splits`.
         length: Takes offsets 0 to length - 1 of each field.
         offsets: In place of `length`, the steps to take, counted from the anchor: a list, or a list by field or group.
         fields: Fields, or groups such as "observation". By default all, or those in `offsets`.
-        stride: Steps from one anchor to the next.
-        pad: Without it, only windows wholly inside an episode exist. With "edge" or "zero" every step anchors one.
-            In a dict by field, a field that is left out must lie inside the episode.
+        stride: Steps from one anchor to the next, counted from an episode's first window.
+        pad: Without it, only windows wholly inside an episode exist. With "edge" (the nearest step) or "zero"
+            (zeros, or empty text) every step anchors one. In a dict by field, one left out must lie inside.
         max_pad: The most steps that a window may hang over the start and the end.
         max_per_episode: Keeps the first so many windows of each episode.
         episodes: Keeps only these values of `episode_index`.

@@ -80,8 +80,8 @@ def _compare(bench: Bench, labels: tuple[str, str], *takes: Any) -> float:
 def run(bench: Bench) -> None:
     root = str(bench.fresh_folder())
     whole, part = build(root, "whole", MEMBERS * EPISODES, 256), build(root, "part", EPISODES, 256)
-    for label, options in (("cached", {"seconds": 3}), ("uncached", {"seconds": 8, "memory_budget": 0})):
-        take = partial(measure, load, size=224, **options)
+    for label, budget, duration in (("cached", 2 << 30, 3), ("uncached", 0, 8)):
+        take = partial(measure, load, size=224, seconds=duration, memory_budget=budget)
         ratio = _compare(
             bench,
             (f"one dataset, 256x256 to 224x224, {label}", f"{MEMBERS} members, {label}"),

@@ -50,6 +50,7 @@ class Batches:
     """An iterable of batches. Each iteration starts again from `start_step`, and gives the same ones.
 
     A batch is a flat dict of arrays, [batch, ...], which stay the caller's for as long as it holds them.
+    The threads end when the iterator ends, is closed or is dropped.
     """
 
     def __init__(self, data: Windows | Mix, options: _Options) -> None:
@@ -140,8 +141,8 @@ class Batches:
     def as_dataset(self) -> "tf.data.Dataset":
         """Returns the same batches as a `tf.data.Dataset`, with static shapes and a known cardinality.
 
-        The batch dimension is unknown only if `drop_remainder=False` leaves a short batch. With `world_size` above 1,
-        `tf.distribute` is told not to shard it again.
+        Text becomes `tf.string`. The batch dimension is unknown only if `drop_remainder=False` leaves a short batch.
+        `tf.distribute` splits each batch among its replicas, and with `world_size` above 1 does not shard it again.
         """
         from robo_datasets.loading.batching import tf_bridge
 
@@ -221,13 +222,18 @@ def batches(
         batch_size: Windows in one rank's batch.
         seed: Fixes the order, which is new in each epoch, and the draws of `random_map`. Give all ranks the same.
         epochs: Passes over the windows. None never ends.
-        start_step: Continues exactly as after this many batches, without reading them.
-        rank: Which of the `world_size` disjoint parts to take. All ranks get equally many batches.
+        start_step: Continues exactly as after this many batches, without reading them. `workers` may change, and
+            so may `memory_budget` unless the shuffle is "block".
+        rank: Which of the `world_size` disjoint parts to take. All ranks get equally many batches. Without
+            `drop_remainder`, one that would have nothing for its last batch moves a window there from the one before.
         shuffle: "global" permutes all the windows, whatever `workers` and `memory_budget` are. "block" shuffles within
             pools of episodes sized by `memory_budget`, and is quicker on data that does not fit it. None keeps order.
+            Data that fits gets the global shuffle under "block" too. There, a mix that does not fit divides the budget
+            equally among its sources.
         drop_remainder: Leaves out the windows at the end of each epoch's order that do not fill a batch on every rank.
         workers: Threads that read and transform; by default one a core, up to 8. With 0 the caller's thread does it.
-        memory_budget: Bytes for decoded steps. The batches in flight, `workers + 5` of them, come on top.
+        memory_budget: Bytes for decoded steps. On top come `workers + 5` batches in flight, as many again before your
+            own transforms, up to 5 MiB a thread for decoding, and about 300 bytes an episode for the index.
         fingerprint: The `.fingerprint` of the run that is resumed. Other data or another order is then refused.
     """
     if not isinstance(windows, Windows | Mix):

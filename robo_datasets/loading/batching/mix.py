@@ -100,7 +100,8 @@ def mix(sources: Iterable[Windows], weights: Iterable[float] | None = None, *, f
 
     Args:
         weights: Shares of the samples, whatever the sources' sizes. They need not add up to 1, and by default follow
-            the sizes. Each source goes through all of its windows before it repeats one.
+            the sizes. Each source goes through all of its windows before it repeats one, and the shares are met
+            every 1,024 samples of a rank.
         fill_missing: Gives a source zeros, or empty text, for each field that it lacks, with "<field>_is_pad" all
             true. A field that has no such mask, as a goal has not, gets a scalar one in every source.
     """
