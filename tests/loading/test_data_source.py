@@ -10,9 +10,6 @@ import tensorflow_datasets as tfds
 import toy
 
 import robo_datasets as rd
-from robo_datasets.loading import data_source
-
-data_source.install()
 
 SOURCE = [
     episode | {"precise": episode["action"].astype(np.float64), "half": episode["action"].astype(np.float16)}

@@ -6,7 +6,6 @@ import toy
 from loader_data import assert_same_batches
 
 import robo_datasets as rd
-from robo_datasets.loading.layout import Goal
 
 SOURCE = loader_data.source([30, 17, 41])
 BLOCK = {"shuffle": "block", "memory_budget": 600}
@@ -35,7 +34,7 @@ def test_it_ignores_what_leaves_the_order_alone(folder, tmp_path):
 def test_it_changes_with_everything_that_decides_the_batches(folder):
     plain = windows(folder)
     layouts = [{}, {"length": 3}, {"stride": 2}, {"pad": "edge"}, {"max_per_episode": 5}, {"episodes": "0:2"}]
-    layouts += [{"pad": "edge", "max_pad": (0, 0)}, {"goal": Goal("action")}, {"goal": Goal("action", "last")}]
+    layouts += [{"pad": "edge", "max_pad": (0, 0)}, {"goal": rd.Goal("action")}, {"goal": rd.Goal("action", "last")}]
     options = [{"batch_size": 5}, {"seed": 1}, {"world_size": 3}, {"shuffle": None}, {"drop_remainder": False}]
     options += [BLOCK, BLOCK | {"memory_budget": 700}]
     found = [fingerprint(windows(folder, **each)) for each in layouts] + [

@@ -7,8 +7,6 @@ import toy
 from loader_data import assert_same, assert_same_batches, samples
 
 import robo_datasets as rd
-from robo_datasets.loading.layout import Goal
-from robo_datasets.loading.transforms.rename import Rename
 
 SOURCE = loader_data.source([9, 1, 75, 4])
 FIELDS = ["observation/image", "observation/state", "language_instruction"]
@@ -25,7 +23,7 @@ def windows(folder, goal, **options):
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.parametrize("goal", [Goal(FIELDS), Goal(FIELDS, max_steps=3), Goal(FIELDS, "last")])
+@pytest.mark.parametrize("goal", [rd.Goal(FIELDS), rd.Goal(FIELDS, max_steps=3), rd.Goal(FIELDS, "last")])
 def test_a_goal_is_a_later_step_of_the_same_episode(folder, goal, options):
     late = windows(folder, goal, length=None, offsets=[4, 5], stride=2, max_per_episode=9)
     mixed = rd.mix([windows(folder, goal), late])
@@ -42,7 +40,7 @@ def test_a_goal_is_a_later_step_of_the_same_episode(folder, goal, options):
 
 
 def test_future_goals_are_uniform_and_new_in_each_epoch(folder):
-    first = windows(folder, Goal("action"), fields=["action"], episodes=0, max_per_episode=1)
+    first = windows(folder, rd.Goal("action"), fields=["action"], episodes=0, max_per_episode=1)
     counts = collections.Counter(
         int(batch["goal_step_index"][0]) for batch in rd.batches(first, 1, epochs=800, workers=0)
     )
@@ -51,29 +49,29 @@ def test_future_goals_are_uniform_and_new_in_each_epoch(folder):
 
 def test_goals_follow_from_the_seeds_and_resume_exactly(folder):
     def steps(goal_seed, seed):
-        batches = rd.batches(windows(folder, Goal("action", seed=goal_seed)), 89, shuffle=None, seed=seed)
+        batches = rd.batches(windows(folder, rd.Goal("action", seed=goal_seed)), 89, shuffle=None, seed=seed)
         return next(iter(batches))["goal_step_index"].tolist()
 
-    assert steps(0, 0) == [sample["goal_step_index"] for sample in windows(folder, Goal("action"))]
+    assert steps(0, 0) == [sample["goal_step_index"] for sample in windows(folder, rd.Goal("action"))]
     assert steps(1, 0) != steps(0, 0) != steps(0, 1)
-    mixed = rd.mix(2 * [windows(folder, Goal(FIELDS))])
+    mixed = rd.mix(2 * [windows(folder, rd.Goal(FIELDS))])
     whole = list(rd.batches(mixed, 30, epochs=2))
     assert_same_batches(rd.batches(mixed, 30, epochs=2, start_step=4, memory_budget=0, workers=0), whole[4:])
 
 
 @pytest.mark.parametrize("hide", [False, True])
 def test_transforms_treat_a_goal_as_its_field(folder, hide):
-    data = windows(folder, Goal(FIELDS, max_steps=1), fields=FIELDS[:2])
+    data = windows(folder, rd.Goal(FIELDS, max_steps=1), fields=FIELDS[:2])
     data = data.map(dict) if hide else data
     data = data.map(rd.Resize((4, 4), fields=FIELDS[:1])).map(rd.Normalize(rd.statistics(data)))
-    sample = data.map(rd.Pack(fields=FIELDS[1], positions=[3, 2, 1], width=4)).map(Rename({"observation": "o"}))[0]
+    sample = data.map(rd.Pack(fields=FIELDS[1], positions=[3, 2, 1], width=4)).map(rd.Rename({"observation": "o"}))[0]
     assert (sample["goal/o/image"].shape, sample["goal/o/state"].shape) == ((4, 4, 3), (4,))
     for name in ("o/image", "o/state"):
         np.testing.assert_array_equal(sample[f"goal/{name}"], sample[name][1], strict=True)
 
 
 def test_a_goal_that_a_source_lacks_is_marked(folder):
-    members = [windows(folder, Goal(fields), fields=["action"]) for fields in (FIELDS[:2], FIELDS[1])]
+    members = [windows(folder, rd.Goal(fields), fields=["action"]) for fields in (FIELDS[:2], FIELDS[1])]
     batch = next(iter(rd.batches(rd.mix(members, fill_missing=True), 16)))
     lacking = batch["dataset_index"] == 1
     assert batch["goal/observation/image_is_pad"].tolist() == lacking.tolist()
@@ -83,11 +81,11 @@ def test_a_goal_that_a_source_lacks_is_marked(folder):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Goal([]), "at least one"),
-        (lambda: Goal("action", "next"), "'future' or 'last'"),
-        (lambda: Goal("action", max_steps=0), "max_steps=0"),
-        (lambda: Goal("action", "last", 5), "no max_steps"),
-        (lambda: Goal("actions"), "Did you mean 'action'"),
+        (lambda: rd.Goal([]), "at least one"),
+        (lambda: rd.Goal("action", "next"), "'future' or 'last'"),
+        (lambda: rd.Goal("action", max_steps=0), "max_steps=0"),
+        (lambda: rd.Goal("action", "last", 5), "no max_steps"),
+        (lambda: rd.Goal("actions"), "Did you mean 'action'"),
         (lambda: "last", "not a goal"),
     ],
 )

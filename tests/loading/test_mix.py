@@ -9,7 +9,6 @@ import toy
 from loader_data import assert_same, assert_same_batches, places, samples, sliced
 
 import robo_datasets as rd
-from robo_datasets.loading.transforms.rename import Rename
 from robo_datasets.store.dataset import Dataset
 
 SOURCES = [loader_data.source([40, 25, 37], seed=1), loader_data.source([5, 9], seed=2)]
@@ -99,13 +98,13 @@ def test_built_in_transforms_give_the_same_on_whole_arrays(folders, pad, budget)
             for transform in (
                 rd.Resize((4, 6)),
                 rd.Normalize(rd.statistics(folder), fields[1 - number], mode="minmax"),
-                Rename({fields[1 - number]: "vector"}),
+                rd.Rename({fields[1 - number]: "vector"}),
                 rd.Pack(fields=["vector"], positions=[3, 0, 1][: 2 + number], width=4),
             ):
                 windows = windows.map(wrap(transform))
             members.append(windows)
         whole = rd.mix(members, [1, 1], fill_missing=True)
-        return whole.map(wrap(Rename({"observation": "seen"}))).map(
+        return whole.map(wrap(rd.Rename({"observation": "seen"}))).map(
             wrap(rd.Pack(fields="vector", positions=[1, 2, 3, 4], width=5))
         )
 
@@ -161,7 +160,7 @@ def test_a_subclass_survives_map(sources):
             self.names = ["large", "small"]
 
     named = Named(sources)
-    mapped = named.map(Rename({"action": "move"})).random_map(lambda sample, rng: sample)
+    mapped = named.map(rd.Rename({"action": "move"})).random_map(lambda sample, rng: sample)
     assert type(mapped) is Named and mapped.names == ["large", "small"]
     assert "move" in next(iter(rd.batches(mapped, 2))) and "action" in next(iter(rd.batches(named, 2)))
 
@@ -187,6 +186,8 @@ def test_statistics_leave_out_what_was_filled_in(folders):
         rd.windows(folders[0], length=1, fields=["observation/image", "action"]),
         rd.windows(folders[1], length=1),
     ]
-    found = rd.statistics(rd.mix(members, fill_missing=True).map(Rename({"observation": "seen"})), fields="seen/state")
+    found = rd.statistics(
+        rd.mix(members, fill_missing=True).map(rd.Rename({"observation": "seen"})), fields="seen/state"
+    )
     states = np.concatenate([each["observation/state"] for each in SOURCES[1]]).astype(float)
     np.testing.assert_allclose(found["seen/state"].std, states.std(axis=0))

@@ -4,7 +4,6 @@ import toy
 from loader_data import assert_same
 
 import robo_datasets as rd
-from robo_datasets.loading.transforms.rename import Rename
 
 SAMPLE = {"a": 1, "a_is_pad": 2, "b": 3, "g/x": 4, "g/x_is_pad": 5, "g/y": 6}
 
@@ -18,7 +17,7 @@ SAMPLE = {"a": 1, "a_is_pad": 2, "b": 3, "g/x": 4, "g/x_is_pad": 5, "g/y": 6}
     ],
 )
 def test_masks_follow_and_a_field_beats_its_group(names, expected):
-    assert Rename(names)(SAMPLE) == dict(zip(expected, SAMPLE.values(), strict=True))
+    assert rd.Rename(names)(SAMPLE) == dict(zip(expected, SAMPLE.values(), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -26,7 +25,7 @@ def test_masks_follow_and_a_field_beats_its_group(names, expected):
 )
 def test_nothing_is_lost_or_passed_over(names, message):
     with pytest.raises(rd.Error, match=message):
-        Rename(names)(SAMPLE)
+        rd.Rename(names)(SAMPLE)
 
 
 def test_windows_are_renamed_as_their_samples_are(tmp_path):
@@ -36,6 +35,6 @@ def test_windows_are_renamed_as_their_samples_are(tmp_path):
         {"step_index": "t"},
         {"action_is_pad": "wide_is_pad", "wide_is_pad": "action_is_pad"},
     ):
-        assert_same(windows.map(Rename(names))[0], Rename(names)(windows[0]))
+        assert_same(windows.map(rd.Rename(names))[0], rd.Rename(names)(windows[0]))
     with pytest.raises(rd.Error, match="Did you mean 'action'"):
-        windows.map(Rename({"actions": "move"}))
+        windows.map(rd.Rename({"actions": "move"}))
