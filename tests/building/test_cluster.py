@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import cluster_case
 import numpy as np
 import pytest
 from benchmarks import servers
@@ -61,6 +62,10 @@ def test_tfds_build_on_the_cluster_gives_the_local_bytes(cluster, tmp_path, run)
     run("tfds", "build", "robo_datasets/pusht", *options, cluster.options, cwd=Path(__file__).parents[2])
     local = rd.build("pusht", source=tmp_path / "x.zarr", data_dir=tmp_path / "b").data_path
     assert shard_bytes(tmp_path / "a/pusht/1.0.0") == shard_bytes(local)
+
+
+def test_a_transform_an_append_and_video_give_the_local_bytes(cluster, tmp_path, monkeypatch):
+    cluster_case.check(cluster.options, tmp_path, monkeypatch)
 
 
 def test_a_bad_episode_on_a_worker_gets_the_same_short_error(cluster, tmp_path):

@@ -6,13 +6,14 @@ import os
 import socket
 import zlib
 
+import cluster_case
 import fake_hub
 import lerobot_files as lr
 import psutil
 import pytest
 import toy
 from benchmarks import servers
-from source_files import is_published, shard_bytes, write_rollouts
+from source_files import is_published, write_rollouts
 
 import robo_datasets as rd
 from robo_datasets import files
@@ -49,11 +50,8 @@ def on_cluster(service, tmp_path):
     return run
 
 
-def test_a_build_gives_the_local_bytes(service, tmp_path):
-    write_rollouts(tmp_path / "source")
-    build = functools.partial(rd.build, "car_racing", source=tmp_path / "source")
-    far = build(data_dir=tmp_path / "far", beam_pipeline_options=service.options)
-    assert shard_bytes(far.data_path) == shard_bytes(build(data_dir=tmp_path / "near").data_path)
+def test_a_transform_an_append_and_video_give_the_local_bytes(service, tmp_path, monkeypatch):
+    cluster_case.check(service.options, tmp_path, monkeypatch)
 
 
 def test_the_graph_holds_neither_the_elements_nor_the_task(on_cluster, home, tmp_path):

@@ -134,7 +134,8 @@ def test_a_revision_other_than_lerobots_is_reported(hub, tmp_path):
     hub.publish("lab/arm", hub.source, branch="v2.1")
     assert not any("LeRobot" in note for note in hub_module.Hub(URL).notes)
     hub.publish("lab/arm", lr.write(tmp_path / "older", [2], version="v3.0"), branch="v3.0")
-    assert any(f"LeRobot would read {URL}@v3.0" in note for note in hub_module.Hub(URL).notes)
+    lr.check(built(tmp_path), LENGTHS)
+    assert f"LeRobot would read {URL}@v3.0" in str(rd.info("mine", data_dir=tmp_path / "built"))
     assert not any("LeRobot" in note for note in hub_module.Hub(f"{URL}@main").notes)
 
 
@@ -157,6 +158,12 @@ def test_a_push_during_the_build_does_not_reach_a_worker(hub, tmp_path):
     frames = pickle.loads(pickle.dumps(reader)).read_episode(episodes[1])["observation/top"].values
     assert lr.numbers(list(frames)) == lr.expected(1, 3)
     assert LeRobotReader().list_episodes(files.path(URL))[1].fingerprint != episodes[1].fingerprint
+
+
+def test_a_push_during_the_build_does_not_spoil_it(hub, tmp_path):
+    other = lr.write(tmp_path / "other", [2, 2])
+    hub.on_download = lambda path: path == VIDEO and hub.publish("lab/arm", other)
+    lr.check(built(tmp_path), LENGTHS)
 
 
 @pytest.mark.parametrize("revision", ["v3.0", "refs/pr/1"])

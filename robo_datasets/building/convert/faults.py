@@ -29,7 +29,7 @@ def blaming(episode: EpisodeRef) -> Iterator[None]:
     except SetupError:
         raise
     except Exception as error:
-        if isinstance(error, Error) and retries.is_passing(error):  # Its reader may have called the file damaged.
+        if retries.is_passing(error):  # Its reader may have called the file damaged.
             cause = [each for each in retries.causes(error) if retries.is_passing(each)][-1]
             raise SetupError(
                 f"episode {episode.id!r} ({episode.file}) could not be read for now ({describe(cause)}). Check the "
@@ -49,13 +49,9 @@ def blaming(episode: EpisodeRef) -> Iterator[None]:
 
 
 def _is_of_machine(error: Exception) -> bool:
-    """Tells a want of memory, room, network or keys, under any wrapper, for which skipping would drop good episodes."""
-    return (
-        retries.is_passing(error)
-        or retries.is_refusal(error)
-        or any(
-            isinstance(each, MemoryError | ImportError)
-            or getattr(each, "errno", None) in (errno.EMFILE, errno.ENOMEM, errno.ENOSPC)
-            for each in retries.causes(error)
-        )
+    """Tells a want of memory, room or keys, under any wrapper, for which skipping would drop good episodes."""
+    return retries.is_refusal(error) or any(
+        isinstance(each, MemoryError | ImportError)
+        or getattr(each, "errno", None) in (errno.EMFILE, errno.ENOMEM, errno.ENOSPC)
+        for each in retries.causes(error)
     )

@@ -69,7 +69,17 @@ def pipeline_of(execution: Execution) -> Any:
         if not (view.partition_size or view.npartitions):
             view.partition_size = 1  # Otherwise 128 shards make one task, and one worker gets them all.
         runner = DaskRunner() if isinstance(runner, str) else runner
-    return beam.Pipeline(runner, options)
+    try:
+        return beam.Pipeline(runner, options)
+    except (ValueError, ImportError) as error:
+        raise _runner_failure(error) from error
+
+
+def _runner_failure(error: BaseException) -> SetupError:
+    if raised := _RAISED.search(str(error)):
+        return SetupError(bytes.fromhex(raised[1]).decode())
+    reason = describe(error).strip().splitlines()[-1][:600].rstrip(".")
+    return SetupError(f"The Beam runner failed: {reason}. Check --beam-pipeline-options, then {GO_ON}")
 
 
 def import_beam() -> Any:
@@ -134,10 +144,7 @@ def run(
     if failure:
         raise Error(failure)
     if error := outcome.exception():
-        if raised := _RAISED.search(str(error)):
-            raise SetupError(bytes.fromhex(raised[1]).decode()) from error
-        reason = describe(error).strip().splitlines()[-1][:600]
-        raise SetupError(f"The Beam runner failed: {reason}. Check --beam-pipeline-options, then {GO_ON}") from error
+        raise _runner_failure(error) from error
 
 
 def _write_job(task: workers.Task, elements: Sequence[Any], code: Iterable[object], signals: Signals) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def run(
             job = workers.pack(task, code, same_machine=True) if processes else task
             folder = str(work) if files.is_local(work) else tempfile.gettempdir()
             signals = Signals(files.path(stack.enter_context(scratch.partial(folder))))
-            _run_locally(job, elements, count, signals, wait, is_brief=getattr(execution, "brief", False))
+            _run_locally(job, elements, count, signals, wait, is_brief=execution.brief)
         bar.update(total - bar.n)
 
 
@@ -75,7 +75,7 @@ def _local_workers(values: dict[str, Any], execution: Execution, elements: int) 
         raise SetupError(f"direct_num_workers is {count!r}. Give a whole number.")
 
     chosen = min(execution.workers or int(count) or loky.cpu_count(), elements)
-    pays = not getattr(execution, "brief", False) and (execution.isolate or chosen > _THREADS_UP_TO)
+    pays = not execution.brief and (execution.isolate or chosen > _THREADS_UP_TO)
     return chosen, pays if mode is None else mode == "multi_processing"
 
 

@@ -1,3 +1,0 @@
-"""`Tick` has moved to `workers`."""
-
-from robo_datasets.building.run.workers import Tick as Tick
