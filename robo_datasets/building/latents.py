@@ -1,78 +1,91 @@
-"""`rd.encode`: builds a dataset of latents from a built dataset of frames."""
+"""`rd.encode`: a build whose source is a built dataset, and whose episode transform runs an encoder."""
 
 import dataclasses
 import functools
-import hashlib
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from upath import UPath
+import tensorflow_datasets as tfds
 
 from robo_datasets import files
+from robo_datasets.building import code_identity
 from robo_datasets.building.api import build
 from robo_datasets.building.builder import Builder
 from robo_datasets.building.convert.listing import EVAL_NAMES
-from robo_datasets.building.encoder import EncodeFunction, Encoder
-from robo_datasets.building.output.workspace import WORK_FOLDER
-from robo_datasets.editing.episode import Column, Episode
-from robo_datasets.errors import Error, SetupError, listed, unknown
-from robo_datasets.sources.source import EpisodeRef
-from robo_datasets.store import features, locate, manifest
+from robo_datasets.building.encoder import LATENTS, EncodeFunction, Encoder
+from robo_datasets.editing.episode import Column, LeftOut
+from robo_datasets.errors import Error, SetupError, listed, names_keywords, unknown
+from robo_datasets.options import Named
+from robo_datasets.sources.built import BuiltSource
+from robo_datasets.sources.source import Facts
+from robo_datasets.store import locate
 from robo_datasets.store.dataset import Dataset
-from robo_datasets.store.fields import IDENTITY, METADATA, Field
+from robo_datasets.store.fields import METADATA
 
-MU, LOGVAR = "observation/mu", "observation/logvar"
+DTYPES = ("float32", "float16")
 
-_BATCH_FRAMES = 256
 _BATCH_VALUES = 8 << 20  # Large frames come fewer to a batch.
 _TRIAL_FRAMES = 8
 
-T = TypeVar("T")
 
-
+@names_keywords
 def encode(
     dataset: files.Location,
     *,
     encoder: EncodeFunction | files.Location,
     name: str,
     data_dir: files.Location | None = None,
-    camera: str | None = None,
+    camera: str | Sequence[str] | None = None,
+    dtype: Any = "float32",
+    keep_frames: bool = False,
     overwrite: bool = False,
     workers: int | None = None,
     beam_pipeline_options: Any = None,
 ) -> Builder:
-    """Builds `name`: a built dataset with `observation/mu` and `observation/logvar` in place of one camera.
+    """Builds `name`: a built dataset with an encoder's features in place of its frames.
 
-    Prints the report and returns the new dataset's TFDS builder. Resuming and `overwrite` are as in `build`.
+    Prints the report and returns the new dataset's TFDS builder. Running it again finishes an interrupted job, or
+    encodes the episodes that have been appended to `dataset` since.
 
     Args:
-      encoder: A function, a Keras model, "MODULE:FUNCTION" or a .keras file. It maps float32 frames [B, H, W, C],
-        divided by 255, to (mu, logvar), each [B, Z].
-      camera: Needed where there are several. The others are copied as they are.
+      encoder: "hf:OWNER/MODEL" or such a model's folder; or a function, a Keras model, "MODULE:FUNCTION" or a .keras
+        file that maps float32 frames [B, H, W, C], divided by 255, to {name: array [B, ...]} or to (mu, logvar).
+      camera: One or several, needed where the dataset has more than one. The others are copied as they are.
+      dtype: "float32" or "float16", for the features that are floats.
     """
+    if (dtype := getattr(dtype, "__name__", str(dtype))) not in DTYPES:
+        raise unknown("--dtype", dtype, DTYPES)
     source, root = Dataset(dataset, data_dir), locate.data_root(data_dir)
     for folder in (source.folder, source.shard_folder):
         if files.resolved(folder).is_relative_to(files.resolved(root / name)):
-            raise SetupError(f"The latents would replace {folder}, which holds the frames. Give them another --name.")
+            raise SetupError(f"The features would replace {folder}, which holds the frames. Give them another --name.")
     held_out = [split for split in source.splits if split in EVAL_NAMES]
     if len(held_out) > 1:
         raise SetupError(f"{source.name} has the splits {listed(held_out)}, which a build would join. Rename one.")
     if len(empty := source.episode_indices[source.lengths == 0]):
         raise SetupError(
             f"Episode {empty[0]} of {source.name} has no steps. Copy the dataset without it first: "
-            f"robo-datasets build {source.shard_folder} --name NAME --skip-bad"
+            f"`robo-datasets build {source.shard_folder} --name NAME --skip-bad`"
         )
-    recipe = EncodedDataset(data_dir=root / WORK_FOLDER)
-    recipe.prepare(source, _choose_camera(source, camera), Encoder(encoder))
-    if not overwrite:
-        _refuse_other_encoder(root / name / str(recipe.version), recipe.latent_fields[0])
-    return build(
-        recipe,
+    cameras = _choose_cameras(source, camera)
+    built = Dataset(found) if not overwrite and (found := locate.version_folder(root / name)) else None
+    encoding = _Encoding(source, cameras, Encoder(encoder, dtype), keep_frames, built)
+    transform = Named(f"the encoder {encoding.encoder.name}", encoding)
+    if built and not _can_grow(built, source, transform):
+        print(f"{name} is already built in {built.folder}; nothing to do.")
+        return tfds.builder_from_directory(str(built.folder))  # type: ignore[no-any-return]
+    reader = BuiltSource()
+    vars(reader)["code"] = encoding.encoder.function  # A source's functions go whole to workers that lack them.
+    return inspect.unwrap(build)(  # type: ignore[no-any-return]  # With flags in its messages.
+        reader,
         source=source.folder,
         name=name,
         data_dir=root,
-        eval_split_name=held_out[0] if held_out else "eval",
+        transform=transform,
+        eval_split_name=held_out[0] if held_out else None,
+        append=built is not None,
         overwrite=overwrite,
         workers=workers,
         # Threads share one model, which uses every core or the GPU itself. Each process would load its own.
@@ -82,143 +95,146 @@ def encode(
 
 @dataclasses.dataclass(frozen=True)
 class _Lazy:
-    """A column that is read when it is sliced, so that the build's look at one step does not encode an episode."""
+    """A column that is encoded when it is sliced, so that the build's look at one step does not encode an episode."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    read: Callable[[int, int], np.ndarray]
+    name: str
+    encoded: Callable[[int, int], Mapping[str, np.ndarray]]
 
     def __getitem__(self, steps: slice) -> np.ndarray:
-        return self.read(*steps.indices(self.shape[0])[:2])
+        return self.encoded(*steps.indices(self.shape[0])[:2])[self.name]
 
 
-class EncodedDataset(Builder, skip_registration=True):
-    """Reads a built dataset's episodes, passing one camera through the encoder."""
+class _Encoding:
+    """The episode transform. It first tries the encoder on a few frames, to learn its outputs and its identity."""
 
-    def prepare(self, dataset: Dataset, camera: Field, encoder: Encoder) -> None:
-        """Tries the encoder on a few frames, to learn its width and its identity."""
-        self._dataset, self._camera, self._encoder = dataset, camera, encoder
-        trial = self._run_encoder(0, 0, min(_TRIAL_FRAMES, int(dataset.lengths[0])))
-        # The build sends a builder's own functions whole to workers that cannot import them.
-        self._function = encoder.function
-        identity = encoder.identity(trial)
-        origin = f"the latent of {camera.name}, from the encoder whose hash is {identity[:16]}."
-        self.latent_fields = (
-            Field(MU, "float32", trial.shape[2:], doc=f"The mean of {origin}"),
-            Field(LOGVAR, "float32", trial.shape[2:], doc=f"The log variance of {origin}"),
-        )
-        facts = dataset.manifest
-        self._fingerprint = hashlib.sha256(manifest.to_json([facts, camera.name, identity])).hexdigest()
-        self._kept = [field for field in facts.fields if field != camera]
-        self._scalars = [field for field in facts.metadata_fields if field.name not in (own.name for own in IDENTITY)]
-        self.RATE_HZ, self.ROBOT, self.LICENSE, self.CITATION = (
-            facts.rate_hz,
-            facts.robot,
-            facts.license,
-            facts.citation,
-        )
-        self.DESCRIPTION = f"{dataset.name}, with latents in place of {camera.name}."
-        self.FEATURES = features.connectors([*self._kept, *self.latent_fields])
-        self.FEATURES |= {METADATA + name: value for name, value in features.connectors(self._scalars).items()}
+    keeps_steps = True
 
-    def list_episodes(self, source: UPath) -> Iterator[EpisodeRef]:
-        dataset = self._dataset
-        for position in range(len(dataset)):
-            yield EpisodeRef(
-                id=dataset.metadata(position)["episode_id"],
-                location=(position,),
-                split=dataset.split_of(position),
-                steps=int(dataset.lengths[position]),
-                fingerprint=self._fingerprint,
-                index=int(dataset.episode_indices[position]),
-            )
-
-    def read_episode(self, episode: EpisodeRef) -> Episode:
-        position = int(episode.location[0])
-        steps = int(self._dataset.lengths[position])
-        columns: dict[str, Any] = {field.name: self._copied(position, steps, field) for field in self._kept}
-        metadata = self._dataset.metadata(position)
-        for field in self._scalars:
-            columns[METADATA + field.name] = np.array(metadata[field.name], field.array_dtype)[()]
-
-        both = functools.lru_cache(maxsize=1)(functools.partial(self._latents, position))
-        readers = (lambda start, stop: both(start, stop)[0], lambda start, stop: both(start, stop)[1])
-        conversion = f"encoded from {self._camera.name} by {self._encoder.name}"
-        for field, read in zip(self.latent_fields, readers, strict=True):
-            values = _Lazy((steps, *field.shape), field.array_dtype, read)
-            columns[field.name] = Column(values, kind="tensor", conversions=[conversion])
-        return columns
-
-    def _copied(self, position: int, steps: int, field: Field) -> Column:
-        if field.is_camera:
-            runs = (_read(self._dataset.read_encoded, position, field.name, *run) for run in _batches(field, 0, steps))
-            frames = (frame for run in runs for frame in run)
-            return Column(frames, kind="encoded", source_name=field.source_name, frame_dtype=field.dtype)
-        values = _Lazy(
-            (steps, *field.shape), field.array_dtype, functools.partial(_read, self._dataset.read, position, field.name)
-        )
-        return Column(values, kind="tensor", source_name=field.source_name, names=field.names)
-
-    def _latents(self, position: int, start: int, stop: int) -> np.ndarray:
-        """Returns mu and logvar, [2, stop - start, Z]."""
-        [width] = self.latent_fields[0].shape
-        latents = np.empty((2, stop - start, width), np.float32)
-        for first, last in _batches(self._camera, start, stop):
-            batch = self._run_encoder(position, first, last)
-            if batch.shape[2] != width:
+    def __init__(
+        self, source: Dataset, cameras: Sequence[str], encoder: Encoder, keep_frames: bool, built: Dataset | None
+    ) -> None:
+        self.encoder, self._source_name, self._keep_frames = encoder, source.name, keep_frames
+        self._topic = "encoder"
+        while f"{self._topic}_name" in source.manifest.conventions:  # The source holds another encoder's features.
+            self._topic = f"next_{self._topic}"
+        # The same episode as before, though an append may have put others in front of it.
+        earlier = built.manifest.conventions.get(f"{self._topic}_tried_on_episode", "") if built else ""
+        tried = int(np.argmax(source.episode_indices.astype(str) == earlier))
+        steps = min(1 if encoder.is_saved else _TRIAL_FRAMES, int(source.lengths[tried]))
+        where = self._where(source.metadata(tried), 0, steps)
+        self.trials = {camera: encoder(source.read(tried, camera, 0, steps), where=where) for camera in cameras}
+        self._record = encoder.record(self.trials[cameras[0]])
+        self._record["tried_on_episode"] = str(source.episode_indices[tried])
+        self.identity = self._record["hash"], sorted(cameras), encoder.dtype, keep_frames
+        taken = set(source.fields) if keep_frames else source.fields.keys() - set(cameras)
+        for field in (self._field(camera, name) for camera, trial in self.trials.items() for name in trial):
+            if field in taken:
                 raise SetupError(
-                    f"{self._where(position)}: the encoder {self._encoder.name} returned latents {batch.shape[2]} "
-                    f"wide, but {width} wide at first. It must return one width."
+                    f"{source.name} would have {field!r} twice. Encode the dataset that it was made from, or give the "
+                    "encoder's output another name."
                 )
-            latents[:, first - start : last - start] = batch
-        return latents
+            taken.add(field)
 
-    def _run_encoder(self, position: int, start: int, stop: int) -> np.ndarray:
-        frames = _read(self._dataset.read, position, self._camera.name, start, stop)
-        return self._encoder(frames, where=f"{self._where(position)}, steps {start}:{stop}")
+    def __call__(self, episode: dict[str, Any]) -> dict[str, Any]:
+        edited = dict(episode)
+        identity = {key: episode[METADATA + key] for key in ("episode_id", "episode_index")}
+        for camera, trial in self.trials.items():
+            frames, conversion = episode[camera], f"encoded from {camera} by {self.encoder.name}"
+            if not self._keep_frames:
+                edited[camera] = LeftOut("its features stand in its place; --keep-frames keeps both")
+            encoded = functools.lru_cache(maxsize=1)(functools.partial(self._encode, frames, trial, identity))
+            for name, example in trial.items():
+                edited[self._field(camera, name)] = Column(
+                    _Lazy((len(frames), *example.shape[1:]), example.dtype, name, encoded),
+                    kind="tensor",
+                    doc=f"The {name} of {camera}, from the encoder whose hash is {self._record['hash'][:16]}.",
+                    conversions=conversion,
+                    encoding="bytes" if example.dtype == np.float16 else None,
+                )
+        return edited
 
-    def _where(self, position: int) -> str:
-        episode_id = self._dataset.metadata(position)["episode_id"]
-        return f"{self._dataset.name}, episode {self._dataset.episode_indices[position]} ({episode_id!r})"
+    def update_facts(self, facts: Facts) -> None:
+        facts.conventions = facts.conventions | {f"{self._topic}_{key}": text for key, text in self._record.items()}
 
-    def _origin(self) -> dict[str, str]:
-        return {"format": "latents"}
+    def _field(self, camera: str, name: str) -> str:
+        owner = f"{camera.removeprefix('observation/')}_" if len(self.trials) > 1 else ""
+        return f"observation/{owner}{name.removeprefix('observation/')}"
+
+    def _encode(
+        self, frames: Any, trial: Mapping[str, np.ndarray], identity: Mapping[str, Any], start: int, stop: int
+    ) -> dict[str, np.ndarray]:
+        found = {name: np.empty((stop - start, *each.shape[1:]), each.dtype) for name, each in trial.items()}
+        size = min(self.encoder.most_frames, max(1, _BATCH_VALUES // int(np.prod(frames.shape[1:]))))
+        for first in range(start, stop, size):
+            last = min(first + size, stop)
+            where = self._where(identity, first, last)
+            try:
+                pixels = np.asarray(frames[first:last])
+            except Error as error:  # For an episode's own fault the build would advise --skip-bad.
+                raise SetupError(f"{where}: {error}") from error
+            batch = self.encoder(pixels, where=where)
+            if _layout(batch) != _layout(trial):
+                raise SetupError(
+                    f"{where}: the encoder {self.encoder.name} returned {_layout(batch)}, but {_layout(trial)} at "
+                    "first. It must return the same names, types and shapes for every frame."
+                )
+            for name, values in batch.items():
+                found[name][first - start : last - start] = values
+        return found
+
+    def _where(self, identity: Mapping[str, Any], start: int, stop: int) -> str:
+        episode = f"episode {identity['episode_index']} ({identity['episode_id']!r})"
+        return f"{self._source_name}, {episode}, steps {start}:{stop}"
 
 
-def _read(read: Callable[..., T], *arguments: Any) -> T:
-    """Blames damage on the source dataset. For an episode's own fault the build would advise --skip-bad."""
-    try:
-        return read(*arguments)
-    except Error as error:
-        raise SetupError(str(error)) from error
+def _layout(arrays: Mapping[str, np.ndarray]) -> str:
+    return ", ".join(f"{name} {arrays[name].dtype} {list(arrays[name].shape[1:])}" for name in sorted(arrays))
 
 
-def _batches(camera: Field, start: int, stop: int) -> Iterator[tuple[int, int]]:
-    size = min(_BATCH_FRAMES, max(1, _BATCH_VALUES // camera.size))
-    return ((first, min(first + size, stop)) for first in range(start, stop, size))
-
-
-def _choose_camera(dataset: Dataset, asked: str | None) -> Field:
-    if taken := [name for name in (MU, LOGVAR) if name in dataset.fields]:
-        raise SetupError(f"{dataset.name} already has {taken[0]!r}. Encode the dataset that it was made from.")
+def _choose_cameras(dataset: Dataset, asked: str | Sequence[str] | None) -> list[str]:
     cameras = [name for name, field in dataset.fields.items() if field.dtype == "uint8" and len(field.shape) == 3]
     if not cameras:
         raise SetupError(f"{dataset.name} has no camera of 8-bit frames to encode. Build it with one.")
-    # A camera goes by its full name or its last part.
-    matches = [asked] if asked in cameras else [name for name in cameras if asked in (None, name.rpartition("/")[2])]
-    if not matches:
-        raise unknown("8-bit camera", str(asked), cameras, where=dataset.name)
-    if len(matches) > 1:
-        raise SetupError(f"{dataset.name} has several cameras: {listed(matches)}. Choose one with --camera.")
-    return dataset.fields[str(matches[0])]
+    chosen = set()
+    for each in [
+        name.strip() for names in ([asked] if isinstance(asked, str) else asked or [""]) for name in names.split(",")
+    ]:
+        # A camera goes by its full name or its last part.
+        matches = [each] if each in cameras else [name for name in cameras if each in ("", name.rpartition("/")[2])]
+        if not matches:
+            raise unknown("8-bit camera", each, cameras, where=dataset.name)
+        if len(matches) > 1:
+            raise SetupError(f"{dataset.name} has several cameras: {listed(matches)}. Choose some with --camera.")
+        chosen.add(matches[0])
+    return sorted(chosen)
 
 
-def _refuse_other_encoder(folder: UPath, mu: Field) -> None:
-    """The build would refuse this too, but could say only that the source has changed."""
-    if not (folder / manifest.DATASET_INFO).is_file() or not (folder / manifest.MANIFEST).is_file():
-        return
-    if any(field.name == MU and field.doc != mu.doc for field in manifest.read(folder).fields):
-        raise SetupError(
-            f"{folder} is already built, but with another encoder or camera. "
-            "Pass --overwrite to replace it, or another --name to keep both."
-        )
+def _can_grow(built: Dataset, source: Dataset, transform: Named) -> bool:
+    """Tells whether to append to the features that are there. Refuses those of another encoder or other episodes."""
+    origin, encoding = built.manifest.source, transform.function
+    assert isinstance(encoding, _Encoding)
+    if origin.format == "latents":  # Version 1.0 recorded no transform, so only the values tell its encoder.
+        mu = next(iter(encoding.trials.values())).get(LATENTS[0], np.empty(0))
+        stored = built.read(0, "observation/mu")[: len(mu)]
+        is_same = stored.shape == mu.shape and stored.dtype == mu.dtype and np.allclose(stored, mu, atol=1e-5)
+    else:
+        recorded = origin.code.get("transform")
+        is_same = bool(recorded) and str(recorded).split()[-1] == code_identity.of_transforms([transform]).split()[-1]
+    old, new = (
+        {(int(each.episode_indices[i]), each.split_of(i)) for i in range(len(each))} for each in (built, source)
+    )
+    if origin.path != str(files.canonical(source.folder)):
+        difference = f"from {origin.path}"
+    elif not old <= new:
+        difference = f"with episodes that {source.name} no longer has, or has in another split"
+    elif not is_same:
+        difference = "with another encoder, camera or option"
+    elif origin.format == "latents" and old != new:
+        difference = "by version 1.0, whose features cannot be added to"
+    else:
+        return origin.format != "latents"
+    raise SetupError(
+        f"{built.folder} is already built, but {difference}. Pass --overwrite to replace it, or another --name to "
+        "keep both."
+    )

@@ -1,5 +1,6 @@
 """`robo-datasets encode`."""
 
+import inspect
 from typing import Any
 
 import click
@@ -7,25 +8,33 @@ import click
 from robo_datasets.cli import options
 
 
-@click.command("encode", short_help="Build a dataset of latents from a dataset of frames.")
+@click.command("encode", short_help="Build a dataset of an encoder's features from a dataset of frames.")
 @click.argument("dataset", metavar="NAME")
 @click.option(
     "--encoder",
     required=True,
-    metavar="MODULE:FUNCTION|FILE.keras",
-    help="Maps a batch of float32 frames, divided by 255, to (mu, logvar).",
+    metavar="hf:MODEL|FOLDER|FILE.keras|MODULE:FUNCTION",
+    help="A vision model of transformers, or what maps float32 frames, divided by 255, to a dict or to (mu, logvar).",
 )
 @click.option("--name", required=True, metavar="NEW", help="The new dataset's name.")
-@click.option("--camera", metavar="FIELD", help="The camera to encode, where there are several.")
+@click.option("--camera", multiple=True, metavar="A,B", help="The cameras to encode, where there are several.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "float16"]),
+    default="float32",
+    show_default=True,
+    help="Of the features that are floats.",
+)
+@click.option("--keep-frames", is_flag=True, help="Keep the encoded cameras too.")
 @options.data_dir
 @options.overwrite
 @options.workers
 @options.beam_pipeline_options
 def command(dataset: str, **given: Any) -> None:
-    """Builds a dataset with observation/mu and observation/logvar in place of a built dataset's frames.
+    """Builds a dataset with an encoder's features in place of a built dataset's frames.
 
-    After any failure, the same command keeps the finished shards and does the rest.
+    The same command finishes a job that failed, and encodes the episodes that have been appended since.
     """
     from robo_datasets.building.latents import encode
 
-    encode(dataset, **given)
+    inspect.unwrap(encode)(dataset, **given)  # With flags in its messages.

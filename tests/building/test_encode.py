@@ -58,13 +58,13 @@ def test_only_the_frames_change(source, tmp_path):
         for old, new in zip(toy.read_with_tfds(source, split), toy.read_with_tfds(folder, split), strict=True):
             frames = old.pop("observation/image").astype(np.float32) / 255
             old[MU], old[LOGVAR] = corners(frames)
-            assert new.keys() == old.keys()
+            assert new.keys() - {"episode_metadata/source_episode_id"} == old.keys()
             for name in old:
                 np.testing.assert_array_equal(new[name], old[name], err_msg=name, strict=True)
     old, new = Dataset(source), Dataset(folder)
     assert new.episode_indices.tolist() == [0, 2, 3, 4] and new.manifest.rate_hz == 3.75
     assert set(old.manifest.fields) - set(new.manifest.fields) == {old.fields["observation/image"]}
-    assert new.manifest.metadata_fields == old.manifest.metadata_fields
+    assert set(new.manifest.metadata_fields) >= set(old.manifest.metadata_fields)
     rd.verify(folder)
 
 
@@ -156,7 +156,7 @@ def test_changed_weights_reuse_no_shard_even_where_the_first_frames_agree(tmp_pa
 def test_a_failed_run_resumes_only_with_the_same_encoder(tmp_path, capsys, monkeypatch):
     folder = toy.build(tmp_path, flat(*range(1, 9)))
     (tmp_path / "weight").write_text("1")
-    run = latents.EncodedDataset._latents
+    run = latents._Encoding._encode
 
     def from_file(frames):
         return (frames[:, 0, 0] * float((tmp_path / "weight").read_text()),) * 2
@@ -164,7 +164,7 @@ def test_a_failed_run_resumes_only_with_the_same_encoder(tmp_path, capsys, monke
     def encode(fail):
         with monkeypatch.context() as patch:
             calls = iter(range(5))
-            patch.setattr(latents.EncodedDataset, "_latents", lambda *a: (not fail or next(calls), run(*a))[1])
+            patch.setattr(latents._Encoding, "_encode", lambda *a: (not fail or next(calls), run(*a))[1])
             return rd.encode(folder, encoder=from_file, name="z", data_dir=tmp_path, workers=1, overwrite=True)
 
     for weight, resumes in (("1", True), ("255", False)):
@@ -206,8 +206,11 @@ def test_identity_follows_globals_and_methods_and_repeats_in_another_process(tmp
         (lambda x: (x[1:, 0, 0],) * 2, r"\[2, 3\], \[2, 3\].*each \[3, Z\]"),
         (lambda x: (x[:, 0, 0], x[:, 0, 0, :2]), r"\[3, 3\], \[3, 2\]"),
         (lambda x: (x[:, 0],) * 2, r"\[3, 8, 3\], \[3, 8, 3\]"),
-        (lambda x: {"z": x}, "returned a dict"),
-        (lambda x: (x[:, 0, 0, : 2 + int(x.max())],) * 2, "episode 1 .*3 wide, but 2 wide"),
+        (lambda x: {"z": x[0]}, r"float32 \[8, 8, 3\] as 'z'.*shape \[3, \.\.\.\]"),
+        (lambda x: {"z": ["a"] * len(x)}, "must have a name, and be numbers"),
+        (lambda x: {}, "an empty dict"),
+        (lambda x: {"z": x * np.float64(1e300)}, "overflow float32"),
+        (lambda x: (x[:, 0, 0, : 2 + int(x.max())],) * 2, r"episode 1 .*mu float32 \[3\], but .*mu float32 \[2\]"),
         (lambda x: (x[:, 0, 0], np.where(x[:, 0, 0] == 1, np.nan, 0)), r"episode 1 \('episode_1'\).*NaN .* logvar"),
         (lambda x: x[9], "episode 0 .*failed with IndexError"),
         ("absent.keras", "No encoder at"),
@@ -226,13 +229,72 @@ def test_one_of_several_cameras_is_chosen_and_the_others_are_copied(tmp_path):
     episode = {**toy.episode(4), "observation/wrist": toy.episode(4, seed=1)["observation/image"]}
     old = Dataset(toy.build(tmp_path, [episode], image_format="jpeg"))
     options = {"encoder": corners, "name": "latents", "data_dir": tmp_path}
-    for camera, message in ((None, "several cameras.*--camera"), ("wirst", "observation/wrist")):
+    for camera, message in ((None, "several cameras.*camera="), ("wirst", "observation/wrist")):
         with pytest.raises(rd.Error, match=message):
             rd.encode("toy", camera=camera, **options)
     new = Dataset(rd.encode("toy", camera="wrist", **options).data_dir)
     np.testing.assert_allclose(new.read(0, MU) * 255, old.read(0, "observation/wrist")[:, 0, 0], rtol=1e-6)
     assert new.read_encoded(0, "observation/image") == old.read_encoded(0, "observation/image")
     assert "observation/wrist" not in new.fields
+
+
+def any_features(frames):
+    return {"patches": frames[:, ::2, ::3] * 100, "tokens": (frames[:, :, :, 0] * 255).round().astype(np.uint8)}
+
+
+def test_any_arrays_of_several_cameras_as_float16_beside_the_frames(tmp_path, cli):
+    episode = {**toy.episode(4, size=(16, 16)), "observation/wrist": toy.episode(4, 1, (20, 18))["observation/image"]}
+    toy.build(tmp_path, [episode])
+    options = ("--camera", "wrist,image", "--dtype", "float16", "--keep-frames", "--data-dir", tmp_path)
+    cli("encode", "toy", "--encoder", f"{__name__}:any_features", "--name", "z", *options)
+    [with_tfds], [ours] = toy.read_with_tfds(tmp_path / "z/1.0.0"), rd.episodes("z", data_dir=tmp_path)
+    for camera in ("observation/image", "observation/wrist"):
+        expected = any_features(episode[camera] / np.float32(255))
+        for found in (with_tfds, ours):
+            np.testing.assert_array_equal(found[camera], episode[camera])
+            np.testing.assert_array_equal(found[f"{camera}_patches"], expected["patches"].astype("f2"), strict=True)
+            np.testing.assert_array_equal(found[f"{camera}_tokens"], episode[camera][..., 0], strict=True)
+
+
+def test_float16_halves_the_size_and_refuses_an_overflow(tmp_path):
+    folder = toy.build(tmp_path, [toy.episode(30, size=(16, 16))])
+    options = {"encoder": lambda x: {"z": x}, "data_dir": tmp_path}
+    sizes = [len(shards(rd.encode(folder, name=dtype, dtype=dtype, **options))[0]) for dtype in ("float32", "float16")]
+    assert sizes[1] / sizes[0] == pytest.approx(0.5, abs=0.02)
+    folder = toy.build(tmp_path, flat(0, 255), name="greys")
+    with pytest.raises(rd.Error, match="episode 1 .* 70000 in z, which would overflow float16"):
+        rd.encode(folder, encoder=lambda x: {"z": x * 70_000}, name="z", dtype=np.float16, data_dir=tmp_path)
+    with pytest.raises(rd.Error, match="float16"):
+        rd.encode(folder, name="z", dtype="int8", **options)
+
+
+def test_after_an_append_only_the_new_episodes_are_encoded(tmp_path, monkeypatch):
+    day = toy.build(tmp_path, flat(10, 20, 30, 40), name="day", splits=["train", "train", "eval", "eval"])
+    place = {"data_dir": tmp_path, "workers": 1}
+    encoded, run = [], latents._Encoding._encode
+    monkeypatch.setattr(latents._Encoding, "_encode", lambda *a: encoded.append(a[3]["episode_index"]) or run(*a))
+
+    def encode(encoder=corners):
+        encoded.clear()
+        return Dataset(rd.encode("live", encoder=encoder, name="z", **place).data_dir)
+
+    rd.build(day, name="live", episodes="1:3", **place)
+    encode()
+    rd.build(day, name="live", append=True, **place)
+    with pytest.raises(rd.Error, match="another encoder"):
+        encode(any_features)
+    grown = encode()
+    assert set(encoded) == {0, 3}
+    assert [(round(255 * grown.read(i, MU)[0, 0]), grown.split_of(i)) for i in range(4)] == [
+        (10, "train"),
+        (20, "train"),
+        (30, "eval"),
+        (40, "eval"),
+    ]
+    assert len(encode()) == 4 and encoded == []
+    rd.build(day, name="live", exclude="1", overwrite=True, **place)
+    with pytest.raises(rd.Error, match="episodes that live no longer has"):
+        encode()
 
 
 def test_the_frames_cannot_be_overwritten_and_must_exist(source, tmp_path):
