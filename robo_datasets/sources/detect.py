@@ -44,6 +44,8 @@ def named(name: str) -> type[Source]:
 
 
 def format_of(source: UPath) -> type[Source]:
+    if source.protocol in ("http", "https") and named("rlds").matches(source):  # It alone needs no listing.
+        return named("rlds")
     if found := next((kind for kind in formats() if kind.matches(source)), None):
         return found
     nearby = [source.parent, source.parent.parent, *(source / name for name in files.subfolders(source)[:64])]

@@ -1,45 +1,70 @@
 """Reads RLDS folders, ours or anyone's, with no need of TensorFlow. Images are passed on as they are encoded."""
 
+import collections
+import hashlib
+import http.client
 import io
+import urllib.parse
+import urllib.request
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 from upath import UPath
 
-from robo_datasets import files, limits
+from robo_datasets import files, limits, progress
 from robo_datasets.editing.episode import Column, Episode, LeftOut
-from robo_datasets.errors import SetupError, counted
-from robo_datasets.retries import PerThread
+from robo_datasets.errors import Error, SetupError, counted
+from robo_datasets.retries import PerThread, http_status
+from robo_datasets.sources.io.downloads import Downloads
+from robo_datasets.sources.kept import has_room_for
 from robo_datasets.sources.source import EpisodeRef, Source
-from robo_datasets.store import manifest, records, tfds_folder, wire
-from robo_datasets.store.codecs import blocks, images
+from robo_datasets.store import records, tfds_folder, wire
+from robo_datasets.store.codecs import images
 from robo_datasets.store.fields import METADATA, STEPS, Field
+from robo_datasets.store.manifest import DATASET_INFO, FEATURES, MANIFEST
+
+WEB = ("http", "https")
+_ABSENT = wire.Span(None, 0, 0)
+_TIMEOUT_S = 60
 
 
 class RldsReader(Source):
+    """On the web, the source is the version's folder. It is never listed, and a shard is fetched when it is read."""
+
     FORMAT = "rlds"
     LOOKS_FOR = "dataset_info.json and features.json beside TFRecord shards"
 
     @classmethod
     def matches(cls, source: UPath) -> bool:
+        if source.protocol in WEB:
+            return _is_served(source / DATASET_INFO) and not _is_served(source / MANIFEST)
         # A dataset of ours further down is the output of an earlier build, kept beside the recording.
         found = tfds_folder.candidates(source)
         return any(not tfds_folder.built_by_us(folder) for folder in found)
 
     def list_episodes(self, source: UPath) -> list[EpisodeRef]:
-        self._folder = tfds_folder.find(source)
-        self._open = PerThread()
-        info = tfds_folder.read_info(self._folder)
-        self._spec = tfds_folder.read_spec(self._folder)
+        self._open, self._downloads = PerThread(), Downloads() if source.protocol in WEB else None
+        if self._downloads:
+            folder, documents = source, [_document(source / name) for name in (DATASET_INFO, FEATURES)]
+            info = tfds_folder.parse_info(documents[0], source / DATASET_INFO)
+            self._spec = tfds_folder.parse_spec(documents[1], source / FEATURES)
+            marks = dict.fromkeys(info.shards, hashlib.sha256(repr(documents).encode()).hexdigest()[:32])
+        else:
+            folder = tfds_folder.find(source)
+            info, self._spec = tfds_folder.read_info(folder), tfds_folder.read_spec(folder)
+            marks = tfds_folder.fingerprints(folder, info.shards)
         self.facts.citation, self.facts.license = info.citation, info.license
-        if {shard.split for shard in info.shards} == {"train"}:
+        shards = collections.Counter(shard.split for shard in info.shards)
+        self._shard_bytes = {split: info.split_bytes[split] // count for split, count in shards.items()}
+        if shards.keys() == {"train"}:
             self.facts.notes.append("The source's only split is train. To hold some of it out, give --eval-fraction.")
         episodes = []
-        for shard, mark in tfds_folder.fingerprints(self._folder, info.shards).items():
-            location = str(self._folder / shard.name)
-            if mark and not shard.records and (self._folder / shard.name).stat().st_size:
+        for shard, mark in marks.items():
+            location = str(folder / (urllib.parse.quote(shard.name) if self._downloads else shard.name))
+            if mark and not (shard.records or self._downloads) and (folder / shard.name).stat().st_size:
                 raise _surplus(location, 0)
             error = None if mark else f"{location} is missing. Copy it in, or choose other episodes with --episodes."
             episodes += [
@@ -48,10 +73,19 @@ class RldsReader(Source):
             ]
         return episodes
 
+    def announce(self, episodes: Sequence[EpisodeRef]) -> str | None:
+        if not self._downloads:
+            return None
+        sizes = {episode.file: self._shard_bytes[episode.split or ""] for episode in episodes}
+        amount = f"about {progress.size_text(sum(sizes.values()))} in " if all(sizes.values()) else ""
+        folder = episodes[0].file.rpartition("/")[0]
+        return f"To fetch: {amount}{counted(len(sizes), 'shard')} from {folder}. They are deleted afterwards."
+
     def read_episode(self, episode: EpisodeRef) -> Episode:
         number, count = map(int, episode.location[1:])
         if getattr(self._open, "location", None) != episode.file:
-            self._open.shard, self._open.location = _Shard(episode.file, count), episode.file
+            stream = self._stream(episode.file)
+            self._open.shard, self._open.location = _Shard(stream, episode.file, count), episode.file
         try:
             record = self._open.shard.read(number)
             spans = wire.parse_example(record)
@@ -60,16 +94,65 @@ class RldsReader(Source):
         except wire.Malformed as error:
             raise tfds_folder.damaged(episode.file, number, error) from error
         columns.update({METADATA + name: _typed(self._spec.scalars[name], value) for name, value in scalars.items()})
-        columns.update({f"feature {key}": LeftOut(reason) for key, reason in self._spec.left_out.items()})
-        return columns
+        left_out = dict(self._spec.left_out)
+        for item, lengths in self._spec.sequences.items():
+            if has_room_for(self, item.name):
+                columns[item.name] = _sequence(item, lengths, record, spans)
+                left_out.pop(STEPS + item.name, None)
+        return columns | {f"feature {key}": LeftOut(reason) for key, reason in left_out.items()}
+
+    def _stream(self, location: str) -> BinaryIO:
+        if not self._downloads:
+            return files.open_source(location)
+
+        def fetch(file: Path) -> None:
+            with file.open("wb") as target:
+                _fetch(location, target)
+
+        return self._downloads.open(location, fetch, keep=True)
+
+
+def _fetch(url: str, target: BinaryIO, *, most: int = limits.ARCHIVE_BYTES) -> None:
+    """Writes a whole file from the web, in one request unless that meets a passing fault."""
+
+    def attempt() -> None:
+        target.seek(0)
+        target.truncate()
+        with urllib.request.urlopen(url, timeout=_TIMEOUT_S) as response:
+            while piece := response.read(1 << 20):
+                target.write(piece)
+                limits.check(f"bytes in {url}", target.tell(), most)
+            if response.length:
+                raise ConnectionError(f"the connection closed {response.length:,} bytes early")
+
+    try:
+        files.retried(attempt)
+    except (OSError, http.client.HTTPException) as error:
+        if http_status(error) in (404, 410):
+            raise Error(f"{url} is not there. Give the address of a version's folder, with its shards.") from error
+        raise SetupError(f"Cannot fetch {url} ({error}). Run the build again, or give a local copy.") from error
+
+
+def _document(file: UPath) -> Any:
+    _fetch(str(file), content := io.BytesIO(), most=limits.METADATA_BYTES)
+    return files.parse_json(content.getvalue(), where=str(file))
+
+
+def _is_served(file: UPath) -> bool:
+    try:
+        _fetch(str(file), io.BytesIO(), most=limits.METADATA_BYTES)
+    except Error as error:
+        if http_status(error.__cause__ or error) not in (403, 404, 410):  # A bucket that forbids listing says 403.
+            raise
+        return False
+    return True
 
 
 class _Shard:
     """An open shard. It remembers where records start, so that reading on from the last one costs no scan."""
 
-    def __init__(self, location: str, count: int) -> None:
-        self._location, self._count = location, count
-        self._stream = files.open_source(location)
+    def __init__(self, stream: BinaryIO, location: str, count: int) -> None:
+        self._stream, self._location, self._count = stream, location, count
         weakref.finalize(self, self._stream.close)
         self._size = self._stream.seek(0, io.SEEK_END)
         self._starts = [0]
@@ -89,34 +172,48 @@ class _Shard:
 
 def _surplus(location: str, count: int) -> SetupError:
     return SetupError(
-        f"{location} goes on past the {counted(count, 'record')} that {manifest.DATASET_INFO} lists for it. "
+        f"{location} goes on past the {counted(count, 'record')} that {DATASET_INFO} lists for it. "
         "Copy both again, or correct its shardLengths."
     )
 
 
-def _column(field: Field, record: bytes, spans: dict[str, wire.Span]) -> Column:
-    span = spans.get(STEPS + field.name, wire.Span(None, 0, 0))
-    data = memoryview(record)[span.start : span.stop]
+def _column(field: Field, record: bytes, spans: dict[str, wire.Span]) -> Column | LeftOut:
+    span = spans.get(STEPS + field.name, _ABSENT)
+    if not field.is_camera:
+        return _described(field, lambda: _decoded(field, record, span))
+    if field.encoding == "video":
+        return LeftOut(f"it is our own video, which is read through the dataset's {MANIFEST}")
+    found = (record[start:stop] for _, start, stop in wire.items(record, span.start, span.stop))
+    kind = images.format_of(next(found, b""))
+    warnings = [tfds_folder.contradiction(field, kind)] if kind and kind != field.encoding else []
+    data = memoryview(record)
+    return _described(
+        field, lambda: [data[start:stop] for _, start, stop in wire.items(record, span.start, span.stop)], warnings
+    )
+
+
+def _decoded(field: Field, record: bytes, span: wire.Span) -> np.ndarray:
+    steps, _ = field.codec.locate(record, span)
+    limits.check(f"bytes in {field.name!r}", steps * field.size * field.array_dtype.itemsize, limits.CHUNK_BYTES)
+    return field.codec.decode(memoryview(record)[span.start : span.stop])
+
+
+def _sequence(item: Field, lengths: tuple[int, ...], record: bytes, spans: dict[str, wire.Span]) -> Column:
+    """TFDS stores a sequence inside the steps as ragged, even if its length is fixed."""
 
     def values() -> np.ndarray:
-        steps, _ = blocks.locate(field, record, span)
-        limits.check(
-            f"bytes in {field.name!r}", steps * field.size * np.dtype(field.dtype).itemsize, limits.CHUNK_BYTES
-        )
-        return blocks.decode(field, data)
+        key = f"{STEPS}{item.name}/ragged_"
+        for level, length in enumerate(lengths):
+            found = _decoded(Field(item.name, "int64"), record, spans.get(f"{key}row_lengths_{level}", _ABSENT))
+            if (found != length).any():
+                raise Error(f"{item.name!r} has steps of another length than {FEATURES} declares. Leave it out.")
+        items = _decoded(item, record, spans.get(f"{key}flat_values", _ABSENT))
+        return items.reshape(-1, *lengths, *item.shape)
 
-    if not field.is_camera:
-        return _described(field, values)
-
-    def frames() -> Iterator[bytes]:
-        return (bytes(data[start:stop]) for _, start, stop in wire.items(data, 0, len(data)))
-
-    found = images.format_of(next(frames(), b""))
-    warnings = [tfds_folder.contradiction(field, found)] if found and found != field.encoding else []
-    return _described(field, frames, warnings=warnings)
+    return _described(item, values)
 
 
-def _described(field: Field, values: Any, **notes: Any) -> Column:
+def _described(field: Field, values: Any, warnings: Sequence[str] = ()) -> Column:
     return Column(
         values,
         kind="encoded" if field.is_camera else "tensor",
@@ -124,7 +221,7 @@ def _described(field: Field, values: Any, **notes: Any) -> Column:
         names=field.names,
         doc=field.doc,
         frame_dtype="float32" if field.is_camera and field.dtype == "float32" else None,
-        **notes,
+        warnings=warnings,
     )
 
 

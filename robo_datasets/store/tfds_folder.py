@@ -1,12 +1,11 @@
-"""Reads what a TFDS folder of RLDS says of itself, whoever wrote it, with no need of TensorFlow."""
+"""Reads what a TFDS folder of RLDS says of itself, whoever wrote it, with no need of TFDS or protobuf."""
 
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
-from google.protobuf import json_format
-from tensorflow_datasets.core.proto import dataset_info_pb2, feature_pb2
+import msgspec
 from upath import UPath
 
 from robo_datasets import files, limits
@@ -14,6 +13,8 @@ from robo_datasets.errors import Error, SetupError, listed
 from robo_datasets.store import index, locate, manifest, wire
 from robo_datasets.store.fields import DTYPES, METADATA, STEPS, TEXT, Encoding, Field
 from robo_datasets.store.manifest import DATASET_INFO, FEATURES
+
+T = TypeVar("T")
 
 INDEXED = "indexed rlds"  # The source format in the manifest of a dataset that we only indexed.
 ANY_SIZE = -1  # A side of an image that the feature spec leaves open.
@@ -32,6 +33,54 @@ _CONTENT_KEYS = {
     "Tensor": "tensor",
     "Text": "text",
 }
+
+
+# The parts of TFDS's protobuf messages that are used here.
+class _Split(msgspec.Struct):
+    name: str = ""
+    num_shards: int = 0
+    shard_lengths: list[int] = []
+    num_bytes: int = 0
+    filepath_template: str = ""
+
+
+class _DatasetInfo(msgspec.Struct):
+    name: str = ""
+    config_name: str = ""
+    version: str = ""
+    citation: str = ""
+    redistribution_info: dict[str, str] = {}
+    file_format: str = ""
+    alternative_file_formats: list[str] = []
+    splits: list[_Split] = []
+
+
+class _Array(msgspec.Struct):
+    shape: dict[str, tuple[int, ...]] = {}
+    dtype: str = ""
+    encoding: str = ""
+    encoding_format: str = ""
+    optional: bool = False
+
+
+class _Sequence(msgspec.Struct):
+    feature: "_Feature"
+    length: int = ANY_SIZE
+
+
+class _Feature(msgspec.Struct):
+    python_class_name: str = ""
+    description: str = ""
+    features_dict: "dict[str, dict[str, _Feature]] | None" = None
+    sequence: _Sequence | None = None
+    tensor: _Array | None = None
+    image: _Array | None = None
+    text: Any = None
+    class_label: Any = None
+
+    @property
+    def children(self) -> "dict[str, _Feature]":
+        return (self.features_dict or {}).get("features", {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +102,14 @@ class Spec:
     Attributes:
       fields: The step fields. An image has the format that is declared, which its bytes may contradict.
       scalars: Each scalar about the episode, by the name that we give it. The field's own name is its key in a record.
-      left_out: Why each other feature cannot be used.
+      left_out: Why each other feature cannot be used as it lies.
+      sequences: Of those, each step field inside a `Sequence` of fixed length: one item of it, and the lengths.
     """
 
     fields: tuple[Field, ...]
     scalars: dict[str, Field]
     left_out: dict[str, str]
+    sequences: dict[Field, tuple[int, ...]] = dataclasses.field(default_factory=dict, repr=False)
 
     def read_scalars(self, record: bytes, spans: dict[str, wire.Span]) -> dict[str, Any]:
         values = index.read_scalars(record, spans, self.scalars.values(), prefix="")
@@ -73,6 +124,7 @@ class Info:
     citation: str | None
     license: str | None
     shards: list[ShardFile]
+    split_bytes: dict[str, int]  # 0 where it is not stated.
 
 
 def candidates(source: UPath) -> list[UPath]:
@@ -102,8 +154,11 @@ def fingerprints(folder: UPath, shards: Iterable[ShardFile]) -> dict[ShardFile, 
 
 
 def read_info(folder: UPath) -> Info:
-    file = folder / DATASET_INFO
-    info = _parse(file, files.read_json(file), dataset_info_pb2.DatasetInfo())
+    return parse_info(files.read_json(folder / DATASET_INFO), folder / DATASET_INFO)
+
+
+def parse_info(content: Any, file: UPath) -> Info:
+    info = _parse(file, content, _DatasetInfo)
     if "tfrecord" not in (info.file_format.lower() or "tfrecord", *info.alternative_file_formats):
         raise Error(
             f"{file} gives the file format {info.file_format!r}, and only TFRecord can be read. "
@@ -126,11 +181,12 @@ def read_info(folder: UPath) -> Info:
         raise Error(f"{file} lists no episodes, so the dataset was never finished. Copy or build it again.")
     if len({shard.name for shard in shards}) < len(shards):
         raise Error(f"{file} gives two shards the same name. Correct its splits.")
-    license = info.redistribution_info.license or None
-    return Info(info.name, info.config_name or None, info.version or "1.0.0", info.citation or None, license, shards)
+    license, sizes = info.redistribution_info.get("license"), {split.name: split.num_bytes for split in info.splits}
+    config, citation = info.config_name or None, info.citation or None
+    return Info(info.name, config, info.version or "1.0.0", citation, license or None, shards, sizes)
 
 
-def _shard_name(file: UPath, dataset: str, split: Any, number: int) -> str:
+def _shard_name(file: UPath, dataset: str, split: _Split, number: int) -> str:
     count = f"{len(split.shard_lengths):05}"
     position = str(number).zfill(len(count))
     values = {
@@ -151,34 +207,40 @@ def read_spec(folder: UPath) -> Spec:
     file = folder / FEATURES
     if not file.is_file():
         raise Error(f"{file} is missing, and nothing else says what the records hold. Copy it in beside the shards.")
+    return parse_spec(files.read_json(file), file)
+
+
+def parse_spec(content: Any, file: UPath) -> Spec:
     try:
-        content = _current_spelling(files.read_json(file))
+        content = _current_spelling(content)
     except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Error(f"{file} is no TFDS feature spec ({error!r}). Copy or write it again.") from error
-    top = dict(_parse(file, content, feature_pb2.Feature()).features_dict.features)
-    steps = top.pop("steps", feature_pb2.Feature()).sequence.feature
+    top = _parse(file, content, _Feature).children
+    steps = top.pop("steps", _Feature()).sequence
     fields, left_out = [], {}
     scalars: dict[str, Field] = {}
-    for name, feature in _leaves(steps.features_dict.features):
+    sequences: dict[Field, tuple[int, ...]] = {}
+    for name, feature in _leaves(steps.feature.children if steps else {}):
         field = _field(name, feature)
         if isinstance(field, str):
             left_out[STEPS + name] = field
+            sequences.update(_fixed_items(name, feature))
         else:
             fields.append(field)
-    if not fields:
+    if not fields and not sequences:
         raise Error(f"{file} has no sequence named 'steps' with fields that can be read, so this is not RLDS.")
     # Those inside `episode_metadata` go first, and so keep their names.
     for key, feature in sorted(_leaves(top), key=lambda leaf: not leaf[0].startswith(METADATA)):
         field = _field(key, feature)
-        if isinstance(field, str) or field.shape or feature.tensor.optional:
+        if isinstance(field, str) or field.shape or (feature.tensor and feature.tensor.optional):
             left_out[key] = field if isinstance(field, str) else "metadata holds one scalar from every episode"
         else:
             scalars[free_name(key.removeprefix(METADATA), scalars)] = field
-    limits.check(f"fields in {file}", len(fields) + len(scalars), limits.FIELDS)
-    for field in [*fields, *scalars.values()]:
-        shape = tuple(1 if side == ANY_SIZE else side for side in field.shape)
+    limits.check(f"fields in {file}", len(fields) + len(scalars) + len(sequences), limits.FIELDS)
+    for field in [*fields, *scalars.values(), *sequences]:
+        shape = tuple(1 if side == ANY_SIZE else side for side in (*sequences.get(field, ()), *field.shape))
         Field(field.name, field.dtype, shape, field.encoding).check(where=str(file))
-    return Spec(tuple(fields), scalars, left_out)
+    return Spec(tuple(fields), scalars, left_out, sequences)
 
 
 def free_name(name: str, taken: Iterable[str] = ()) -> str:
@@ -197,11 +259,26 @@ def contradiction(camera: Field, found: str) -> str:
     return f"its frames are {found}, though {FEATURES} declares {camera.encoding}"
 
 
-def _parse(file: UPath, content: Any, message: Any) -> Any:
+def _parse(file: UPath, content: Any, message: type[T]) -> T:
     try:
-        return json_format.ParseDict(content, message, ignore_unknown_fields=True)
-    except (json_format.ParseError, TypeError) as error:
+        return msgspec.convert(_snake_case(content), message, strict=False)  # Protobuf writes an int64 as a string.
+    except (msgspec.ValidationError, RecursionError) as error:
         raise Error(f"{file} is not as TFDS writes it ({str(error)[:200]}). Copy or write it again.") from error
+
+
+def _snake_case(content: Any, *, has_names: bool = False) -> Any:
+    """Protobuf reads a key in either spelling, and null as absent. The keys of `features` are the author's names."""
+    if isinstance(content, list):
+        return [_snake_case(item) for item in content]
+    if not isinstance(content, dict):
+        return content
+    if has_names:
+        return {name: _snake_case(feature) for name, feature in content.items()}
+    return {
+        re.sub("(?=[A-Z])", "_", key).lower(): _snake_case(value, has_names=key == "features")
+        for key, value in content.items()
+        if value is not None
+    }
 
 
 def _current_spelling(feature: Any) -> Any:
@@ -216,7 +293,7 @@ def _current_spelling(feature: Any) -> Any:
     elif key == "features_dict":
         content = {"features": {name: _current_spelling(child) for name, child in content.items()}}
     elif key == "sequence":
-        content = {"feature": _current_spelling(content["feature"])}
+        content = {**content, "feature": _current_spelling(content["feature"])}
     elif "shape" in content:
         content = {
             **content,
@@ -225,28 +302,39 @@ def _current_spelling(feature: Any) -> Any:
     return {"python_class_name": feature["type"], key: content}
 
 
-def _leaves(features: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name in sorted(features):
-        if features[name].HasField("features_dict"):
-            yield from _leaves(features[name].features_dict.features, f"{prefix}{name}/")
+def _leaves(features: dict[str, _Feature], prefix: str = "") -> Iterator[tuple[str, _Feature]]:
+    for name, feature in sorted(features.items()):
+        if feature.features_dict is not None:
+            yield from _leaves(feature.children, f"{prefix}{name}/")
         else:
-            yield prefix + name, features[name]
+            yield prefix + name, feature
 
 
-def _field(name: str, feature: Any) -> Field | str:
+def _fixed_items(name: str, feature: _Feature, lengths: tuple[int, ...] = ()) -> Iterator[tuple[Field, Any]]:
+    """Yields each tensor or text that lies in nothing but sequences of fixed length, and their lengths."""
+    for path, leaf in _leaves({name: feature}):
+        if leaf.sequence and leaf.sequence.length > 0:
+            inner = leaf.sequence.feature
+            inner.description = inner.description or leaf.description
+            yield from _fixed_items(path, inner, (*lengths, leaf.sequence.length))
+        elif isinstance(item := _field(path, leaf), Field) and not item.is_camera:
+            yield item, lengths
+
+
+def _field(name: str, feature: _Feature) -> Field | str:
     """Returns the feature as a field, or why it cannot be one."""
-    kind, doc = feature.WhichOneof("content"), feature.description
-    if kind in ("text", "class_label"):
-        return Field(name, TEXT if kind == "text" else "int64", doc=doc)
-    if kind not in ("tensor", "image"):
+    content, doc = feature.tensor or feature.image, feature.description
+    if feature.text is not None or feature.class_label is not None:
+        return Field(name, "int64" if feature.text is None else TEXT, doc=doc)
+    if content is None:
         return f"TFDS's {feature.python_class_name.rpartition('.')[2] or 'unnamed'} feature is not supported here"
-    content = getattr(feature, kind)
     dtype = TEXT if content.dtype in ("string", "object") else content.dtype
-    shape = tuple(content.shape.dimensions)
+    shape = content.shape.get("dimensions", ())
     if dtype not in DTYPES:
         return f"its type, {dtype!r}, is not supported"
-    if kind == "image":
-        return Field(name, dtype, shape, "jpeg" if content.encoding_format.lower() == "jpeg" else "png", doc)
+    if feature.image:
+        declared = content.encoding_format.lower()
+        return Field(name, dtype, shape, declared if declared in ("jpeg", "video") else "png", doc)
     if min(shape, default=1) < 1:
         return "it is empty" if 0 in shape else "its shape is not fixed"
     if encoding := _ENCODINGS.get(content.encoding.lower()):

@@ -1,5 +1,8 @@
 import json
 import shutil
+import threading
+from collections import Counter
+from http import server
 
 import imagecodecs
 import numpy as np
@@ -260,3 +263,77 @@ def test_bridge_equals_what_tfds_reads_from_the_source(tmp_path, recordings):
             for name, values in original.items():
                 np.testing.assert_array_equal(episode[name], values, strict=True, err_msg=name)
     assert "black" in built.report
+
+
+def test_a_sequence_of_fixed_length_is_kept(tmp_path):
+    step = {
+        "joints": F.Sequence(np.float32, length=3),
+        "fingers": F.Sequence({"tip/xy": F.Tensor(shape=(2,), dtype=np.int32, encoding="zlib")}, length=2),
+        "words": F.Sequence(F.Text(), length=2),
+        "grid": F.Sequence(F.Sequence(np.int64, length=1), length=2),
+    }
+    expected = {
+        "joints": np.arange(12, dtype=np.float32).reshape(4, 3),
+        "fingers/tip/xy": np.arange(16, dtype=np.int32).reshape(4, 2, 2),
+        "words": np.array([[b"a", b"%d" % t] for t in range(4)], object),
+        "grid": np.arange(8).reshape(4, 2, 1),
+    }
+    rows = [{name: list(values[t]) for name, values in expected.items()} for t in range(4)]
+    rows = [{**row, "fingers": {"tip/xy": row.pop("fingers/tip/xy")}} for row in rows]
+    rows = [{key: row[key] for key in step} for row in rows]
+    write_rlds(tmp_path / "theirs", {"steps": F.Dataset(step)}, {"train": [[{"steps": rows}]]})
+    [episode] = Built(tmp_path / "theirs", tmp_path / "data").episodes()
+    for name, values in expected.items():
+        np.testing.assert_array_equal(episode[name], values, strict=True)
+
+
+@pytest.fixture
+def web(tmp_path, monkeypatch):
+    """Serves `tmp_path` with no listing, HEAD or ranges. Its `faults` are what the next requests for a shard get."""
+
+    class Handler(server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            file = tmp_path / self.path[1:]
+            site.requests[file.name] += 1
+            fault = site.faults.pop() if site.faults and "tfrecord" in file.name else None
+            if not file.is_file() or fault == 503:
+                return self.send_error(fault or 404)
+            self.send_response(200)
+            self.send_header("Content-Length", file.stat().st_size)
+            self.end_headers()
+            self.wfile.write(file.read_bytes()[: 100 if fault else None])
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setattr("robo_datasets.retries.WAITS_S", (0, 0))
+    with server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as site:
+        site.requests, site.faults, site.url = Counter(), [], f"http://127.0.0.1:{site.server_port}"
+        threading.Thread(target=site.serve_forever, args=(0.01,)).start()
+        yield site
+        site.shutdown()
+
+
+def test_from_the_web_only_the_needed_shards_are_fetched_once_each(tmp_path, web, capfd):
+    expected = write_simple_rlds(tmp_path / "0.1.0", {"train": [[2] * 3, [3] * 3, [4] * 3, [1]]})
+    set_split(numBytes="4000000")(tmp_path / "0.1.0")
+    web.faults += [503, "cut"]
+    built = Built(f"{web.url}/0.1.0/", tmp_path / "data", episodes="4:8", num_shards=3, eval_fraction=0.5, workers=2)
+    for episode, original in zip(built.episodes(), expected[4:8], strict=True):
+        for name, values in original.items():
+            np.testing.assert_array_equal(episode[name], values)
+    shards = {name[22:27]: count for name, count in web.requests.items() if "tfrecord" in name}
+    assert shards == {"00001": 3, "00002": 1}
+    assert "about 2.0 MB in 2 shards" in "".join(capfd.readouterr())
+
+
+def test_on_the_web_a_missing_shard_can_be_skipped_but_a_failing_server_cannot(tmp_path, web):
+    write_simple_rlds(tmp_path / "theirs", {"train": [[2], [2, 2]]})
+    web.faults += [503] * 99
+    with pytest.raises(rd.Error, match="503"):
+        Built(f"{web.url}/theirs", tmp_path / "data", skip_bad=True)
+    web.faults.clear()
+    (tmp_path / "theirs" / SHARD).unlink()
+    built = Built(f"{web.url}/theirs", tmp_path / "data", skip_bad=True)
+    assert list(built.splits) == ["train/0"]
+    assert f"{SHARD} is not there" in built.manifest.skipped[0].reason
