@@ -1,6 +1,7 @@
 import shutil
 
 import loader_data
+import numpy as np
 import pytest
 import toy
 from loader_data import assert_same_batches
@@ -17,7 +18,7 @@ def folder(tmp_path_factory):
 
 
 def windows(folder, **options):
-    return rd.windows(folder, **{"length": 2, "fields": ["action"]} | options)
+    return rd.windows(folder, **{"split": "all", "length": 2, "fields": ["action"]} | options)
 
 
 def fingerprint(data, **options):
@@ -26,7 +27,7 @@ def fingerprint(data, **options):
 
 def test_it_ignores_what_leaves_the_order_alone(folder, tmp_path):
     expected = fingerprint(windows(folder))
-    assert fingerprint(windows(shutil.copytree(folder, tmp_path / "moved"), split="all").map(dict)) == expected
+    assert fingerprint(windows(shutil.copytree(folder, tmp_path / "moved"), split="train").map(dict)) == expected
     assert fingerprint(windows(folder), rank=1, workers=0, start_step=3, epochs=9, memory_budget=0) == expected
     assert fingerprint(rd.mix(2 * [windows(folder)], [1, 2])) == fingerprint(rd.mix(2 * [windows(folder)], [2, 4]))
 
@@ -55,3 +56,23 @@ def test_resuming_checks_it_and_says_what_differs(folder, tmp_path):
         rd.batches(windows(folder), 5, **resume)
     with pytest.raises(rd.Error, match="is not one"):
         rd.batches(windows(folder), 4, fingerprint="")
+
+
+def test_an_append_disturbs_no_running_loader_and_only_a_resume_that_would_see_it(tmp_path):
+    def record(*numbers, **options):
+        for number in numbers:
+            episode = SOURCE[number]
+            np.savez(source / f"episode_{number}.npz", obs=episode["observation/image"], action=episode["action"])
+        return rd.build(source, name="grown", data_dir=tmp_path / "data", workers=1, **options).data_dir
+
+    (source := tmp_path / "source").mkdir()
+    folder = record(0, 1)
+    run = rd.batches(windows(folder), 4, epochs=2, workers=0, memory_budget=0)
+    expected, running = list(run), iter(run)
+    first = next(running)
+    assert record(2, append=True) == folder
+    assert_same_batches([first, *running], expected)
+    resume = {"epochs": 2, "start_step": 5, "fingerprint": run.fingerprint}
+    with pytest.raises(rd.Error, match="has grown"):
+        rd.batches(windows(folder), 4, **resume)
+    assert_same_batches(rd.batches(windows(folder, episodes="0:2"), 4, **resume), expected[5:])
