@@ -22,9 +22,6 @@ class Wanted:
     out: np.ndarray
     rows: np.ndarray
 
-    def narrowed(self, keep: np.ndarray) -> "Wanted":
-        return Wanted(self.field, self.episodes[keep], self.steps[keep], self.out, self.rows[keep])
-
 
 class _Plan:
     """The fewest runs of steps that hold what is wanted of one field."""

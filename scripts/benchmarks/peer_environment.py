@@ -1,5 +1,6 @@
 """Creates the environment that the peers run in. LeRobot needs a newer Python and an older PyAV than we do."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -21,7 +22,12 @@ PIP = (
 
 
 def interpreter() -> str:
-    """Returns the environment's Python, installing it on first use or when the pins have changed."""
+    """Returns the environment's Python, installing it on first use or when the pins have changed.
+
+    ROBO_DATASETS_PEER_PYTHON names another that has the same packages.
+    """
+    if given := os.environ.get("ROBO_DATASETS_PEER_PYTHON"):
+        return given
     python, stamp, pins = str(FOLDER / "bin" / "python"), FOLDER / "pins.txt", "\n".join([*CONDA, *PIP])
     if stamp.is_file() and stamp.read_text() == pins:
         return python

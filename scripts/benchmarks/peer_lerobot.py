@@ -43,11 +43,12 @@ def build(job_name: str, source: str, folder: str) -> Figures:
 def load(job_name: str, folder: str, workers: int) -> Figures:
     """Draws uint8 frames, as its trainer does. Workers fork, which starts sooner than that trainer's spawning."""
     import torchcodec.decoders  # noqa: F401  Imports are not timed.
-    from lerobot.datasets import LeRobotDataset
+    from lerobot.datasets import LeRobotDataset, LeRobotDatasetMetadata
     from torch.utils.data import DataLoader
 
+    [camera] = LeRobotDatasetMetadata(REPO_ID, root=Path(folder, "lerobot")).video_keys
     job, started = JOBS[job_name], time.perf_counter()
-    offsets = {CAMERA: job.frame_offsets, "action": job.action_offsets}
+    offsets = {camera: job.frame_offsets, "action": job.action_offsets}
     dataset = LeRobotDataset(
         REPO_ID,
         root=Path(folder, "lerobot"),
@@ -62,4 +63,4 @@ def load(job_name: str, folder: str, workers: int) -> Figures:
         sampler=shuffled_for_ever(job.anchors(np.repeat(np.arange(len(lengths)), lengths))),
         num_workers=workers,
     )
-    return time_batches(job, loader, started=started, camera=CAMERA)
+    return time_batches(job, loader, started=started, camera=camera)
