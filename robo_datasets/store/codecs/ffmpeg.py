@@ -60,7 +60,7 @@ def play(steps: Iterable[Step]) -> Iterator[tuple[Any, Setup]]:
     A frame is held back until all that were decoded before it have come out whole, since it may be built on any.
     """
     av = import_extra("av", extra="video")
-    rest = iter(steps)
+    rest, ffmpeg_error = iter(steps), av.FFmpegError  # At exit, modules are emptied before generators are closed.
     first = next(rest)
     key, setup = (first.packets[0].picture, first.packets[0].setup) if first.starts else (0, None)
     if setup is None:
@@ -100,7 +100,7 @@ def play(steps: Iterable[Step]) -> Iterator[tuple[Any, Setup]]:
                 coded.pts, coded.is_keyframe = packet.picture, packet.setup is not None
                 yield from take(decoder.decode(coded))
         yield from take(decoder.decode(None) if owed else ())
-    except av.FFmpegError as error:
+    except ffmpeg_error as error:
         raise Malformed(f"a packet is damaged ({error.strerror})") from error
     if wanted:
         raise Malformed("a packet is damaged, and gives no frame")

@@ -1,4 +1,4 @@
-"""Compressed video as a stream of steps, and how one is stored: `MAGIC`, then the `Step` as MessagePack.
+"""Compressed video as a stream of steps, and how one is stored: a `Step` as MessagePack, between two marks.
 
 A *picture* is a frame's number in showing order. A step shows one picture, and brings the packets, in decoding order,
 that the steps before it have not: up to its picture's own. So B-frames leave some steps with several packets and
@@ -16,6 +16,7 @@ from robo_datasets.store import wire
 from robo_datasets.store.wire import Malformed
 
 MAGIC = b"\x89RV"  # Tells a step from a PNG, a JPEG or text where no feature says what it is.
+_END = b"."  # Arrays of NumPy's own strings would lose a last byte of zero.
 CODECS = ("av1", "h264", "hevc", "mpeg4", "vp9", "mjpeg")  # All that may be stored. Adding one changes the format.
 TRANSPOSED, UPSIDE_DOWN, MIRRORED = 1, 2, 4  # The bits of `Setup.orientation`, applied in this order.
 
@@ -24,7 +25,7 @@ _Code = Annotated[int, msgspec.Meta(ge=0, le=255)]
 _Picture = Annotated[int, msgspec.Meta(gt=-(1 << 48), lt=1 << 48)]
 
 
-class Setup(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+class Setup(msgspec.Struct, frozen=True, array_like=True):
     """What a container tells a decoder. Names and codes are FFmpeg's, and the size is that before any turn."""
 
     codec: str
@@ -39,13 +40,13 @@ class Setup(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     coded_bits: _Code = 0  # For uncompressed video.
 
 
-class Packet(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+class Packet(msgspec.Struct, frozen=True, array_like=True):
     picture: _Picture
     data: bytes
     setup: Setup | None = None  # Keyframes have one, and only they.
 
 
-class Step(msgspec.Struct, array_like=True, omit_defaults=True):
+class Step(msgspec.Struct, array_like=True):
     """One frame of a stream.
 
     Attributes:
@@ -90,7 +91,7 @@ _parse = msgspec.msgpack.Decoder(Step).decode
 
 def parse(item: bytes) -> Step:
     try:
-        step = _parse(memoryview(item)[len(MAGIC) :]) if item.startswith(MAGIC) else None
+        step = _parse(memoryview(item)[len(MAGIC) : -len(_END)]) if item.startswith(MAGIC) else None
     except msgspec.DecodeError:
         step = None
     if step is None or any(packet.setup and packet.setup.codec not in CODECS for packet in step.packets):
@@ -116,7 +117,8 @@ class Blocks:
         self._number = -1
 
     def add(self, step: Step) -> bytes:
-        return wire.tagged(MAGIC + msgspec.msgpack.encode(msgspec.structs.replace(step, back=self.link(step))))
+        stored = msgspec.msgpack.encode(msgspec.structs.replace(step, back=self.link(step)))
+        return wire.tagged(b"".join([MAGIC, stored, _END]))
 
     def link(self, step: Step) -> int:
         """Takes the next step, and returns how far back its keyframe lies."""

@@ -3,6 +3,7 @@
 `features.json` names this module and its two classes, and TFDS imports them from there. Never rename or move them.
 """
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -82,15 +83,28 @@ def frame_dataset(column: Any, shape: tuple[int, ...], name: str) -> Any:
     """Returns a `tf.data.Dataset` of the frames in one record's column of stored steps."""
     import tensorflow as tf
 
-    def decode(piece: Any) -> Any:
+    cut, decode = _tf_functions(shape, name)
+    decoded = tf.data.Dataset.from_tensor_slices(cut(column)).map(lambda at: decode(column, at), num_parallel_calls=2)
+    return decoded.unbatch().apply(tf.data.experimental.assert_cardinality(tf.size(column, tf.int64)))
+
+
+@functools.cache
+def _tf_functions(shape: tuple[int, ...], name: str) -> tuple[Any, Any]:
+    """TensorFlow forgets a Python callback with the graph that named it, and `steps` may outlive that. These stay."""
+    import tensorflow as tf
+
+    def cut(column: Any) -> Any:
+        pieces = tf.numpy_function(lambda items: _pieces(items, shape, name), [column], tf.int64, stateful=False)
+        return tf.ensure_shape(pieces, (None, 3))
+
+    def decode(column: Any, piece: Any) -> Any:
         first, start, stop = tf.unstack(piece, 3)
         given = [column[first:stop], start - first]
-        frames = tf.numpy_function(lambda items, start: _decode(items, start, shape, name), given, tf.uint8, False)
+        frames = tf.numpy_function(lambda items, at: _decode(items, at, shape, name), given, tf.uint8, stateful=False)
         return tf.ensure_shape(frames, (None, *shape))
 
-    pieces = tf.numpy_function(lambda items: _pieces(items, shape, name), [column], tf.int64, False)
-    decoded = tf.data.Dataset.from_tensor_slices(tf.ensure_shape(pieces, (None, 3))).map(decode, num_parallel_calls=2)
-    return decoded.unbatch().apply(tf.data.experimental.assert_cardinality(tf.size(column, tf.int64)))
+    column, piece = tf.TensorSpec([None], tf.string), tf.TensorSpec([3], tf.int64)
+    return tf.function(cut, [column], autograph=False), tf.function(decode, [column, piece], autograph=False)
 
 
 def _pieces(items: Sequence[bytes], shape: tuple[int, ...], name: str) -> np.ndarray:
