@@ -1,5 +1,6 @@
 """A dataset that we built, as the source of another. Its frames are handed on as they are stored."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from robo_datasets.sources.source import EpisodeRef, Source
 from robo_datasets.store import locate, manifest, tfds_folder
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import METADATA
+from robo_datasets.store.stored_video import StoredVideo
 
 ORIGINAL_ID = METADATA + "source_episode_id"
 _READ_BYTES = 16 << 20  # Of decoded frames; their files take far less.
@@ -54,7 +56,7 @@ class BuiltSource(Source):
         columns: dict[str, Any] = {}
         for name, field in dataset.fields.items():
             columns[name] = Column(
-                _Stored(dataset, position, name)
+                (_Files if dataset.has_files(name) else _Video)(dataset, position, name)
                 if field.is_camera
                 else functools.partial(_read, dataset, position, name),
                 kind="auto" if field.is_camera else "tensor",
@@ -74,12 +76,11 @@ class BuiltSource(Source):
         return columns
 
 
-class _Stored(Reel):
-    is_checked = True
+class _Files(Reel):
+    kind, is_checked = "encoded", True
 
     def __init__(self, dataset: Dataset, position: int, name: str) -> None:
         self._dataset, self._position, self._name = dataset, position, name
-        self.kind = "encoded" if dataset.has_files(name) else "video"
 
     def __len__(self) -> int:
         return int(self._dataset.lengths[self._position])
@@ -93,9 +94,23 @@ class _Stored(Reel):
             yield from (frames[step - start] for step in steps)
 
 
+class _Video(StoredVideo, Reel):
+    kind = "video"
+
+    def _stored(self, start: int, stop: int) -> Iterator[Any]:
+        with _blaming_the_dataset():
+            yield from super()._stored(start, stop)
+
+
 def _read(dataset: Dataset, position: int, name: str, *steps: int) -> Any:
-    """Blames damage on the dataset. For an episode's own fault the build would advise --skip-bad."""
-    try:
+    with _blaming_the_dataset():
         return (dataset.read_encoded if dataset.has_files(name) else dataset.read)(position, name, *steps)
+
+
+@contextlib.contextmanager
+def _blaming_the_dataset() -> Iterator[None]:
+    """For an episode's own fault the build would advise --skip-bad, and a damaged shard is none."""
+    try:
+        yield
     except Error as error:
         raise SetupError(str(error)) from error

@@ -9,10 +9,6 @@ from robo_datasets.errors import Error
 from robo_datasets.store.fields import Field
 
 
-def connector(field: Field) -> tfds.features.FeatureConnector:
-    return field.codec.feature(field.doc or None)
-
-
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Turns {"a/b": x} into {"a": {"b": x}}."""
     tree: dict[str, Any] = {}
@@ -35,4 +31,4 @@ def episode_features(steps: Mapping[str, Any], metadata: Mapping[str, Any]) -> t
 
 
 def connectors(fields: Iterable[Field]) -> dict[str, tfds.features.FeatureConnector]:
-    return {field.name: connector(field) for field in fields}
+    return {field.name: field.codec.feature(field.doc or None) for field in fields}

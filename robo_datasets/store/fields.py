@@ -10,7 +10,6 @@ from robo_datasets import limits
 from robo_datasets.errors import Error
 from robo_datasets.store.codecs import CODECS
 from robo_datasets.store.codecs.codec import Codec
-from robo_datasets.store.wire import Wire
 
 STEPS = "steps/"
 METADATA = "episode_metadata/"
@@ -69,10 +68,6 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
     def size(self) -> int:
         """Values in one step."""
         return math.prod(self.shape)
-
-    @property
-    def wire(self) -> Wire:
-        return self.codec.wire
 
     @property
     def block_steps(self) -> int:

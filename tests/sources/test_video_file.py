@@ -8,7 +8,6 @@ import video_files
 
 import robo_datasets as rd
 from robo_datasets.sources.io.video import Video
-from robo_datasets.store import wire
 from robo_datasets.store.codecs import ffmpeg, packets
 
 
@@ -17,10 +16,10 @@ def opened(file):
 
 
 def stored(steps, new_records=()):
-    blocks, items = packets.Blocks(), []
+    packer, items = packets.Packer(), []
     for number, step in enumerate(steps):
-        block = blocks.add(step)
-        items += wire.byte_strings(blocks.again() if number in new_records else block)
+        item = packer.add(step)
+        items.append(packer.again() if number in new_records else item)
     return [packets.parse(item) for item in items]
 
 

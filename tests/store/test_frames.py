@@ -4,7 +4,7 @@ import imagecodecs
 import numpy as np
 import pytest
 
-from robo_datasets.store.codecs import frames, images, png, png_stream
+from robo_datasets.store.codecs import frames, images, png
 from robo_datasets.store.fields import Field
 from robo_datasets.store.wire import Malformed, Packed, tagged
 
@@ -51,18 +51,11 @@ def test_our_own_pngs_all_take_the_fast_path(count, shape):
 @pytest.mark.parametrize(
     ("count", "shape"), [(0, (2, 2, 3)), (1, (1, 1, 1)), (3, (4, 3, 4)), (320, (96, 96, 3)), (2, (1400, 1300, 3))]
 )
-def test_pngs_written_in_runs_are_the_same_bytes_though_the_source_reuses_its_frame(count, shape):
-    source, reused = pictures(count, shape), np.empty(shape, np.uint8, order="F")
-
-    def overwriting():
-        for frame in source:
-            reused[...] = frame
-            yield reused
-
+def test_pngs_written_in_runs_are_the_same_bytes(count, shape):
+    source = pictures(count, shape)
     plain = [png.encode(frame, filtered=False) for frame in source]
-    assert list(png_stream.encode(overwriting(), shape)) == plain
-    assert list(png_stream.encode_run(source)) == plain
-    assert list(png_stream.encode_run(np.asfortranarray(source))) == plain
+    assert list(png.encode_run(source)) == plain
+    assert list(png.encode_run(np.asfortranarray(source))) == plain
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -1,19 +1,26 @@
 """A camera's frames on their way to storage, one at a time."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
 from robo_datasets.building.convert.notes import Remarks
 from robo_datasets.editing.frames import Frames
 from robo_datasets.options import Options
-from robo_datasets.store.codecs import images, png, png_stream
+from robo_datasets.store import wire
+from robo_datasets.store.codecs import images, png
+from robo_datasets.store.codecs.codec import Run
+from robo_datasets.store.codecs.frames import CameraCodec, ImageFiles
+from robo_datasets.store.codecs.video import VideoWriter
 from robo_datasets.store.fields import Field
 
 _PNG_UP_TO_PIXELS = 128 * 128  # For frames that were lossy already. Above this, PNG takes four times the room.
 _BLACK_UP_TO = 3  # Codecs leave a little noise in black.
+_SAMPLE_FRAMES = 12
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # In a JPEG's coded data, only the one at its end.
 
 
@@ -23,18 +30,25 @@ class Camera:
     def __init__(self, name: str, frames: Frames, options: Options, remarks: Remarks) -> None:
         self._name, self._frames, self._remarks = name, frames, remarks
         self._kind, self._asked, self._is_black = frames.reel.kind, options.image_format, True
+        self._options, self._bytes = options, 0
         self._keeps_bytes = self._kind == "encoded" and not frames.maps
         self._format = images.format_of(bytes(next(frames[:1].items()))) if self._kind == "encoded" else None
         self.field = Field(name, frames.dtype.name, frames.first.shape, self._choose_encoding())
 
     def _choose_encoding(self) -> str:
         _, height, width, channels = self._frames.shape
-        if self._frames.dtype != np.uint8 or channels == 4 or self._asked == "png":
+        if self._frames.dtype != np.uint8 or channels == 4 or (channels == 1 and self._asked == "video"):
             return "png"
-        if self._asked == "jpeg" or (self._format == "jpeg" and self._keeps_bytes):
+        if self._asked != "auto":
+            return self._asked
+        if self._format == "jpeg" and self._keeps_bytes:
             return "jpeg"
         was_lossy = self._kind == "video" or self._format == "jpeg"
         return "jpeg" if was_lossy and height * width > _PNG_UP_TO_PIXELS else "png"
+
+    @property
+    def codec(self) -> CameraCodec:
+        return cast(CameraCodec, self.field.codec)
 
     def frames(self) -> Iterator[np.ndarray | bytes]:
         """Yields the source's own file for each frame where that can be copied, and otherwise the pixels."""
@@ -55,13 +69,61 @@ class Camera:
         self._finish()
 
     def encoded(self) -> Iterator[bytes]:
+        """Yields the byte string of each step."""
+        self._writer = self.codec.writer(self._options)
+        for item in self._items():
+            self._bytes += len(item)
+            yield item
+        self._remarks.add("warning", self._name, *self._writer.warnings())
+
+    def reopen(self, latest: bytes) -> bytes:
+        """Returns what `encoded` gave last, as it must be stored at the start of a record."""
+        return self._writer.reopen(latest)
+
+    def step_bytes(self) -> int:
+        """Returns about what a step takes. One image tells that, but one packet of video does not."""
+        count = 1 if isinstance(self.codec, ImageFiles) else len(self._frames)
+        if not self._frames.maps and (copied := self.codec.writer(self._options).copy(*self._chosen())):
+            return sum(map(len, copied)) // count
+        sizes = [len(item) for item in itertools.islice(self.encoded(), min(count, _SAMPLE_FRAMES))]
+        return sum(sizes) // len(sizes)
+
+    def sizes_as_video(self) -> tuple[int, int] | None:
+        """After a default build of it, returns the bytes that copying its video would take, and those it took."""
+        is_free = self._asked == "auto" and not self._frames.maps and self.field.shape[2] == 3
+        copied = VideoWriter(self.codec).copy(*self._chosen()) if is_free else None
+        return None if copied is None else (sum(map(len, copied)), self._bytes)
+
+    def measured_loss(self) -> float | None:
+        """Returns the PSNR, in dB, of encoding the first frames as video."""
+        if self._name not in self._remarks.lossy_cameras or isinstance(self.codec, ImageFiles):
+            return None
+        sample = np.asarray(self._frames[:_SAMPLE_FRAMES])
+        blocks = [*map(wire.tagged, self.codec.writer(self._options).encode(iter(sample)))]
+        return psnr(self.codec.decode_runs([Run(b"".join(blocks), [*map(len, blocks)], 0, len(blocks))]), sample)
+
+    def _chosen(self) -> tuple[object, np.ndarray]:
+        return self._frames.reel, self._frames.positions
+
+    def _items(self) -> Iterator[bytes]:
         frames = self._frames
-        is_plain = (
-            self.field.encoding == "png" and frames.dtype == np.uint8 and frames.chosen is None and not frames.maps
-        )
-        if is_plain and (runs := frames.reel.runs()) and not png.wants_filter(frames.first):
-            return itertools.chain.from_iterable(map(png_stream.encode_run, self._checked(runs)))
-        return self._encoded_frames()
+        if not frames.maps and (copied := self._writer.copy(*self._chosen())):
+            self._remarks.add("conversion", self._name, "video packets copied, so each frame equals the source's")
+            yield from copied
+            self._look_for_light(frames.first)
+            for frame in frames.pixels() if self._is_black else ():
+                self._look_for_light(frame)
+                if not self._is_black:
+                    break
+            self._finish()
+            return
+        is_plain = self.field.encoding == "png" and frames.dtype == np.uint8 and frames.chosen is None
+        if is_plain and not frames.maps and (runs := frames.reel.runs()) and not png.wants_filter(frames.first):
+            yield from itertools.chain.from_iterable(map(png.encode_run, self._checked(runs)))
+            return
+        for is_file, run in itertools.groupby(self.frames(), key=lambda frame: isinstance(frame, bytes)):
+            self._report_encoding(copied=is_file)
+            yield from run if is_file else self._writer.encode(run)  # type: ignore[misc, arg-type]  # noqa: B031
 
     def _checked(self, runs: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         """As `frames`, a run at a time, for frames that are stored as they are."""
@@ -83,31 +145,21 @@ class Camera:
         if self._is_black:
             self._remarks.add("warning", self._name, "black throughout; its pixels are kept")
 
-    def _encoded_frames(self) -> Iterator[bytes]:
-        for copied, run in itertools.groupby(self.frames(), key=lambda frame: isinstance(frame, bytes)):
-            self._report_encoding(copied=copied)
-            yield from run if copied else self._encode(run)  # type: ignore[misc, arg-type]  # noqa: B031
-
-    def _encode(self, frames: Iterator[np.ndarray]) -> Iterator[bytes]:
-        if self.field.encoding == "jpeg":
-            return map(images.encode_jpeg, frames)
-        if self._frames.dtype != np.uint8:
-            return map(images.encode_png, frames)
-        first = next(frames)
-        frames = itertools.chain([first], frames)
-        if png.wants_filter(first):
-            return (png.encode(frame, filtered=True) for frame in frames)
-        return png_stream.encode(frames, first.shape)
-
     def _report_encoding(self, *, copied: bool) -> None:
         origin = {"video": "video frames", "encoded": "decoded images"}.get(self._kind, "raw pixels")
         if copied:
             self._remarks.add("conversion", self._name, "encoded images copied byte for byte")
-        elif self.field.encoding == "jpeg":
+        elif self._writer.is_lossy:
             self._remarks.lossy_cameras.add(self._name)
-            self._remarks.add("lossy", self._name, f"{origin} stored as JPEG, quality {images.JPEG_QUALITY}")
+            self._remarks.add("lossy", self._name, f"{origin} stored as {self._writer.stored_as}")
         else:
-            self._remarks.add("conversion", self._name, f"{origin} stored as PNG")
+            self._remarks.add("conversion", self._name, f"{origin} stored as {self._writer.stored_as}")
+
+
+def psnr(one: np.ndarray, other: np.ndarray) -> float:
+    """Returns the peak signal-to-noise ratio in dB: the higher, the more alike."""
+    error = float(np.mean(np.square(np.subtract(one, other, dtype=np.float32))))
+    return 10 * math.log10(255**2 / error) if error else math.inf
 
 
 def _is_like(file: bytes, decoded: bytes) -> bool:

@@ -2,19 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
-from robo_datasets.building.convert.cameras import Camera
+from robo_datasets.building.convert.cameras import Camera, psnr
 from robo_datasets.building.convert.episode import PreparedEpisode
 from robo_datasets.building.convert.spec import Spec
 from robo_datasets.errors import Error
-from robo_datasets.store.codecs import images
+from robo_datasets.store import wire
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import Field
 
-_FRAMES_AT_ONCE = 32
+_PIXELS_AT_ONCE = 64 << 20
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -33,7 +32,7 @@ def compare(dataset: Dataset, position: int, episode: PreparedEpisode) -> dict[s
         if name not in ("episode_id", "episode_index") and repr(value) != repr(metadata[name]):
             raise Error(f"its metadata {name!r} is {value!r} in the source but {metadata[name]!r} as stored.")
     worst = {name: _compare_frames(dataset, position, name, camera) for name, camera in episode.cameras.items()}
-    return {name: psnr for name, psnr in worst.items() if psnr is not None}
+    return {name: least for name, least in worst.items() if least is not None}
 
 
 def _compare_values(dataset: Dataset, position: int, episode: PreparedEpisode, field: Field) -> None:
@@ -51,29 +50,24 @@ def _compare_values(dataset: Dataset, position: int, episode: PreparedEpisode, f
 
 
 def _compare_frames(dataset: Dataset, position: int, name: str, camera: Camera) -> float | None:
-    field, worst = dataset.fields[name], None
-    for step, (source, data) in enumerate(zip(camera.frames(), _stored_frames(dataset, position, name), strict=True)):
-        if isinstance(source, bytes) and source == data:
-            continue
-        found = field.codec.decode_step(data)
-        pixels = field.codec.decode_step(source) if isinstance(source, bytes) else source
-        if field.lossy and not isinstance(source, bytes):
-            # No bound on the error would do: in a still scene, the next frame is nearer than JPEG's own loss.
-            matches = np.array_equal(found, images.decode(images.encode_jpeg(pixels)))
-            worst = min(worst or math.inf, _psnr(found, pixels))
-        else:
+    field, codec, worst = dataset.fields[name], camera.codec, None
+    steps, stride, sources = int(dataset.lengths[position]), max(1, _PIXELS_AT_ONCE // field.size), camera.frames()
+    for start in range(0, steps, stride):
+        request, decoded = (position, name, start, min(start + stride, steps)), None
+        items = [item for run in dataset.fetch([request])[0] for item in wire.byte_strings(run.data)]
+        for number, (item, source) in enumerate(zip(items, itertools.islice(sources, len(items)), strict=True)):
+            if isinstance(source, bytes) and source == item:
+                continue
+            decoded = dataset.read(*request) if decoded is None else decoded
+            found, pixels = decoded[number], codec.decode_step(source) if isinstance(source, bytes) else source
             matches = found.tobytes() == pixels.tobytes()
-        if not matches:
-            raise Error(f"{name!r} at step {step} differs from the source's frame ({_psnr(found, pixels):.1f} dB).")
+            if field.lossy and not isinstance(source, bytes):
+                matches, worst = (
+                    matches or codec.is_encoding_of(item, pixels),
+                    min(worst or math.inf, psnr(found, pixels)),
+                )
+            if not matches:
+                step = start + number
+                raise Error(f"{name!r} at step {step} differs from the source's frame ({psnr(found, pixels):.1f} dB).")
+    next(sources, None)  # At its end a camera checks its count.
     return worst
-
-
-def _stored_frames(dataset: Dataset, position: int, name: str) -> Iterator[bytes]:
-    steps = int(dataset.lengths[position])
-    runs = ((start, min(start + _FRAMES_AT_ONCE, steps)) for start in range(0, steps, _FRAMES_AT_ONCE))
-    return itertools.chain.from_iterable(dataset.read_encoded(position, name, *run) for run in runs)
-
-
-def _psnr(one: np.ndarray, other: np.ndarray) -> float:
-    error = float(np.mean(np.square(np.subtract(one, other, dtype=np.float32))))
-    return 10 * math.log10(255**2 / error) if error else math.inf

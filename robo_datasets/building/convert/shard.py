@@ -20,6 +20,7 @@ from robo_datasets.building.convert.spec import Spec
 from robo_datasets.building.output.workspace import Receipt, Workspace
 from robo_datasets.building.run.workers import Tick
 from robo_datasets.editing.episode import LeftOut
+from robo_datasets.progress import size_text
 from robo_datasets.store import records, wire
 from robo_datasets.store.fields import METADATA, STEPS
 from robo_datasets.store.index import IndexBuilder
@@ -62,6 +63,7 @@ def encode_records(episode: PreparedEpisode, spec: Spec, tick: Tick) -> Iterator
         if held and held + size > RECORD_BYTES:
             yield record(start, steps)
             start, held = steps, 0
+            encoded = tuple(camera.reopen(item) for camera, item in zip(episode.cameras.values(), encoded, strict=True))
             for column in frames.values():
                 column.clear()  # In place, so that the caller's reference to the record holds no memory either.
         for column, frame in zip(frames.values(), encoded, strict=True):
@@ -69,6 +71,20 @@ def encode_records(episode: PreparedEpisode, spec: Spec, tick: Tick) -> Iterator
         steps, held = steps + 1, held + size
         tick(0)
     yield record(start, steps)
+
+
+def measurements(episode: PreparedEpisode) -> list[Note]:
+    """Returns figures for the report, from an episode that has been encoded and stands for all."""
+    found = [
+        Note("lossy", f"its first frames keep a PSNR of {loss:.1f} dB; --video-crf 0 is lossless", name)
+        for name, camera in episode.cameras.items()
+        if (loss := camera.measured_loss()) is not None
+    ]
+    if sizes := [pair for camera in episode.cameras.values() if (pair := camera.sizes_as_video())]:
+        as_video, as_images = (size_text(sum(each) // episode.length) for each in zip(*sizes, strict=True))
+        text = f"--image-format video would keep the video exactly, in about {as_video} a step instead of {as_images}"
+        found.append(Note("conversion", text))
+    return found
 
 
 class _ShardFile:
@@ -91,10 +107,10 @@ class _ShardFile:
         self.digest = digest.copy()
 
     def append(self, record: EncodedRecord, episode_index: int) -> None:
-        features = {STEPS + field.name: (field.wire, record.columns[field.name]) for field in self._spec.fields}
+        features = {STEPS + field.name: (field.codec.wire, record.columns[field.name]) for field in self._spec.fields}
         for field in self._spec.metadata:
             value = np.array([record.metadata[field.name]], field.array_dtype)
-            features[METADATA + field.name] = (field.wire, field.codec.encode(value))
+            features[METADATA + field.name] = (field.codec.wire, field.codec.encode(value))
         pieces, starts = wire.example_pieces(features)
         offset = self._stream.tell() + records.HEADER_BYTES
         size, crc = records.write_record(self._write, pieces)
@@ -142,6 +158,9 @@ class ShardWriter:
                 tick(0)
                 try:
                     episode = self._write(item, shard, tick)
+                    if isinstance(episode, PreparedEpisode) and self.spec.taken_from == f"episode {item.id!r}":
+                        with blaming(item.ref):
+                            gathered += measurements(episode)
                 except BadEpisode as error:
                     if not self.readings[item.part].options.skip_bad:
                         raise error.with_hint() from error

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from robo_datasets import limits
+from robo_datasets.editing.frames import Reel
 from robo_datasets.errors import Error
 from robo_datasets.store.codecs import ffmpeg, packets
 from robo_datasets.store.codecs.packets import Packet, Setup, Step
@@ -20,7 +21,7 @@ from robo_datasets.store.wire import Malformed
 _PACKET = np.dtype([("position", "i8"), ("stamp", "i8"), ("seek", "i8"), ("end", "i8"), ("hidden", "?")])
 
 
-class Video:
+class Video(Reel):
     """One open MP4, Matroska or AVI file, for one thread. It closes `file` when it is dropped.
 
     Opening reads the packets without decoding them. That gives the true count and order of the frames, whatever
@@ -32,6 +33,8 @@ class Video:
       bits: Bits in one sample of the first channel.
       is_gray: Whether that is the only channel.
     """
+
+    kind = "video"
 
     def __init__(self, file: BinaryIO, *, where: str) -> None:
         weakref.finalize(self, file.close)

@@ -1,19 +1,63 @@
-"""Cameras whose every step is a PNG or JPEG file, decoded by the quickest path that each one allows."""
+"""What a camera's codec adds, and the two whose every step is an image file."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from robo_datasets.store.codecs import images, jpeg, png
 from robo_datasets.store.codecs.codec import Codec, Run
-from robo_datasets.store.wire import Packed
+from robo_datasets.store.wire import Packed, byte_strings
+
+
+class Writer:
+    """Makes the byte strings of one episode's camera, one for each step.
+
+    Attributes:
+      stored_as: What encoding makes of frames, for the report.
+      is_lossy: Whether encoding changes the pixels.
+    """
+
+    def __init__(self, codec: Codec, stored_as: str, *, is_lossy: bool) -> None:
+        self._codec, self.stored_as, self.is_lossy = codec, stored_as, is_lossy
+
+    def encode(self, frames: Iterator[np.ndarray]) -> Iterator[bytes]:
+        """Each frame is valid only until the next is taken."""
+        return map(self._codec.encode_step, frames)
+
+    def copy(self, reel: Any, positions: np.ndarray) -> Iterator[bytes] | None:
+        """Takes a reel's frames without decoding them, where it can."""
+        return None
+
+    def reopen(self, latest: bytes) -> bytes:
+        """Returns the latest step as it must be stored at the start of a record."""
+        return latest
+
+    def warnings(self) -> list[str]:
+        return []
 
 
 class CameraCodec(Codec):
     """A codec of frames. Its `decode_into` resizes them if `out` has another height or width than the field."""
 
     IS_CAMERA = True
+
+    def writer(self, options: Any) -> Writer:
+        """Returns a writer for one episode, given the build's options."""
+        raise NotImplementedError
+
+    def is_encoding_of(self, item: bytes, pixels: np.ndarray) -> bool:
+        """Tells whether a step that was stored with loss was made from these pixels.
+
+        No bound on the error would do: in a still scene, the next frame is nearer than the codec's own loss.
+        """
+        return np.array_equal(self.decode_step(item), self.decode_step(self.encode_step(pixels)))
+
+    def decode_into(self, runs: Sequence[Run], out: np.ndarray, rows: np.ndarray) -> None:
+        items = (item for run in runs for item in byte_strings(run.data))
+        for item, row in zip(items, rows, strict=True):
+            out[row] = images.resize(self.decode_step(item), out.shape[1:3])
 
     def decode_runs(self, runs: Sequence[Run]) -> np.ndarray:
         out = np.empty((sum(run.stop - run.start for run in runs), *self.shape), self.dtype)
@@ -44,9 +88,27 @@ class ImageFiles(CameraCodec):
 class Png(ImageFiles):
     FORMAT = "png"
 
+    def writer(self, options: Any) -> Writer:
+        return _PngWriter(self, "PNG", is_lossy=False)
+
+
+class _PngWriter(Writer):
+    def encode(self, frames: Iterator[np.ndarray]) -> Iterator[bytes]:
+        if self._codec.dtype != np.uint8:
+            return map(images.encode_png, frames)
+        first = next(frames)
+        filtered = png.wants_filter(first)
+        return (png.encode(frame, filtered=filtered) for frame in itertools.chain([first], frames))
+
 
 class Jpeg(ImageFiles):
     FORMAT = "jpeg"
+
+    def writer(self, options: Any) -> Writer:
+        return Writer(self, f"JPEG, quality {images.JPEG_QUALITY}", is_lossy=True)
+
+    def encode_step(self, value: np.ndarray) -> bytes:
+        return images.encode_jpeg(value)
 
 
 def decode_into(codec: ImageFiles, files: Packed, out: np.ndarray, rows: np.ndarray) -> None:

@@ -12,7 +12,6 @@ from typing import Annotated
 import msgspec
 
 from robo_datasets import limits
-from robo_datasets.store import wire
 from robo_datasets.store.wire import Malformed
 
 MAGIC = b"\x89RV"  # Tells a step from a PNG, a JPEG or text where no feature says what it is.
@@ -101,15 +100,15 @@ def parse(item: bytes) -> Step:
 
 def parse_record(items: Iterable[bytes]) -> Iterator[Step]:
     """Parses all of a record's steps, and checks that each says rightly where its keyframe is."""
-    blocks = Blocks()
+    packer = Packer()
     for number, step in enumerate(map(parse, items)):
-        if blocks.link(step) != step.back:
+        if packer.link(step) != step.back:
             raise Malformed(f"a step before step {number} is missing")
         yield step
 
 
-class Blocks:
-    """Turns a stream into blocks, keeping what a new record would have to repeat."""
+class Packer:
+    """Turns a stream into stored steps, keeping what a new record would have to repeat."""
 
     def __init__(self) -> None:
         self._held = collections.deque[tuple[int, Packet]]()  # From the latest step's keyframe on, each with its step.
@@ -118,7 +117,7 @@ class Blocks:
 
     def add(self, step: Step) -> bytes:
         stored = msgspec.msgpack.encode(msgspec.structs.replace(step, back=self.link(step)))
-        return wire.tagged(b"".join([MAGIC, stored, _END]))
+        return b"".join([MAGIC, stored, _END])
 
     def link(self, step: Step) -> int:
         """Takes the next step, and returns how far back its keyframe lies."""
@@ -136,6 +135,10 @@ class Blocks:
             self._held.popleft()
         return self._number - self._keys[0][0]
 
+    def depth(self) -> int:
+        """Returns how many packets are decoded to reach the latest step alone."""
+        return len(self._held)
+
     def again(self) -> bytes:
-        """Returns the latest step's block as the first of a record."""
+        """Returns the latest step as the first of a record."""
         return self.add(msgspec.structs.replace(self._step, packets=[packet for _, packet in self._held]))

@@ -1,6 +1,6 @@
 """Cameras stored as compressed video."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,10 @@ import numpy as np
 from robo_datasets.store import wire
 from robo_datasets.store.codecs import ffmpeg, packets
 from robo_datasets.store.codecs.codec import Run
-from robo_datasets.store.codecs.frames import CameraCodec
+from robo_datasets.store.codecs.frames import CameraCodec, Writer
 from robo_datasets.store.wire import Buffer, Malformed
+
+_SLOW_DEPTH = 13  # Packets decoded for an average frame, from which on the report warns.
 
 
 class Video(CameraCodec):
@@ -21,6 +23,12 @@ class Video(CameraCodec):
         from robo_datasets.store.codecs.video_feature import VideoFrame
 
         return VideoFrame(shape=self.shape, doc=doc)
+
+    def writer(self, options: Any) -> Writer:
+        return VideoWriter(self, options.video_crf, options.keyframe_interval)
+
+    def is_encoding_of(self, item: bytes, pixels: np.ndarray) -> bool:
+        return packets.parse(item).source_crc == ffmpeg.checksum(pixels)
 
     def steps_before(self, run: Run) -> int:
         try:
@@ -36,3 +44,39 @@ class Video(CameraCodec):
     def check(self, data: Buffer) -> None:
         for frame in ffmpeg.decode(packets.parse_record(wire.byte_strings(data))):
             ffmpeg.of_shape(frame, self.shape)
+
+
+class VideoWriter(Writer):
+    """Copies a reel's packets if it has `steps(positions)`, unless a quality or keyframe interval is asked for."""
+
+    def __init__(self, codec: CameraCodec, crf: int | None = None, keyframe_interval: int | None = None) -> None:
+        self._may_copy = crf is None and keyframe_interval is None
+        self._crf = ffmpeg.CRF if crf is None else crf
+        self._interval = keyframe_interval or ffmpeg.KEYFRAME_INTERVAL
+        kind = f"H.264 video at CRF {self._crf}" if self._crf else "lossless H.264 video"
+        super().__init__(codec, f"{kind}, a keyframe in {self._interval}", is_lossy=self._crf > 0)
+        self._packer, self._steps, self._depths = packets.Packer(), 0, 0
+
+    def encode(self, frames: Iterator[np.ndarray]) -> Iterator[bytes]:
+        return self._packed(ffmpeg.encode(frames, crf=self._crf, keyframe_interval=self._interval))
+
+    def copy(self, reel: Any, positions: np.ndarray) -> Iterator[bytes] | None:
+        can_copy = self._may_copy and callable(getattr(reel, "steps", None)) and (np.diff(positions) >= 0).all()
+        steps = reel.steps(positions.tolist()) if can_copy else None
+        return None if steps is None else self._packed(steps)
+
+    def reopen(self, latest: bytes) -> bytes:
+        return self._packer.again()
+
+    def warnings(self) -> list[str]:
+        text = (
+            "its keyframes are far apart, so random windows will be slow. "
+            f"Load with shuffle='block', or build with --keyframe-interval {ffmpeg.KEYFRAME_INTERVAL}"
+        )
+        return [text] if self._depths > _SLOW_DEPTH * self._steps else []
+
+    def _packed(self, steps: Iterable[packets.Step]) -> Iterator[bytes]:
+        for step in steps:
+            item = self._packer.add(step)
+            self._steps, self._depths = self._steps + 1, self._depths + self._packer.depth()
+            yield item

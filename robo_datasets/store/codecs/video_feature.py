@@ -3,8 +3,7 @@
 `features.json` names this module and its two classes, and TFDS imports them from there. Never rename or move them.
 """
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from robo_datasets.store.codecs import ffmpeg, packets
 from robo_datasets.store.wire import Malformed
 
 _LEAST_STEPS, _MOST_BYTES = 16, 256 << 20  # Frames that are decoded together, and what they may take.
+_graphs: list[Any] = []  # TensorFlow forgets a Python callback with its graph, and `steps` may outlive that.
 
 Path = tuple[str, ...]
 
@@ -83,28 +83,19 @@ def frame_dataset(column: Any, shape: tuple[int, ...], name: str) -> Any:
     """Returns a `tf.data.Dataset` of the frames in one record's column of stored steps."""
     import tensorflow as tf
 
-    cut, decode = _tf_functions(shape, name)
-    decoded = tf.data.Dataset.from_tensor_slices(cut(column)).map(lambda at: decode(column, at), num_parallel_calls=2)
-    return decoded.unbatch().apply(tf.data.experimental.assert_cardinality(tf.size(column, tf.int64)))
+    def call(function: Callable[..., np.ndarray], given: list[Any], dtype: Any, sides: tuple[int, ...]) -> Any:
+        if not tf.executing_eagerly():
+            _graphs.append(tf.compat.v1.get_default_graph())
+        result = tf.numpy_function(lambda *values: function(*values, shape, name), given, dtype, stateful=False)
+        return tf.ensure_shape(result, (None, *sides))
 
-
-@functools.cache
-def _tf_functions(shape: tuple[int, ...], name: str) -> tuple[Any, Any]:
-    """TensorFlow forgets a Python callback with the graph that named it, and `steps` may outlive that. These stay."""
-    import tensorflow as tf
-
-    def cut(column: Any) -> Any:
-        pieces = tf.numpy_function(lambda items: _pieces(items, shape, name), [column], tf.int64, stateful=False)
-        return tf.ensure_shape(pieces, (None, 3))
-
-    def decode(column: Any, piece: Any) -> Any:
+    def decode(piece: Any) -> Any:
         first, start, stop = tf.unstack(piece, 3)
-        given = [column[first:stop], start - first]
-        frames = tf.numpy_function(lambda items, at: _decode(items, at, shape, name), given, tf.uint8, stateful=False)
-        return tf.ensure_shape(frames, (None, *shape))
+        return call(_decode, [column[first:stop], start - first], tf.uint8, shape)
 
-    column, piece = tf.TensorSpec([None], tf.string), tf.TensorSpec([3], tf.int64)
-    return tf.function(cut, [column], autograph=False), tf.function(decode, [column, piece], autograph=False)
+    pieces = tf.data.Dataset.from_tensor_slices(call(_pieces, [column], tf.int64, (3,)))
+    frames = pieces.map(decode, num_parallel_calls=2).unbatch()
+    return frames.apply(tf.data.experimental.assert_cardinality(tf.size(column, tf.int64)))
 
 
 def _pieces(items: Sequence[bytes], shape: tuple[int, ...], name: str) -> np.ndarray:
