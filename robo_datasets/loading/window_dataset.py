@@ -148,7 +148,8 @@ def _video_shape(name: str, value: tf.Tensor) -> tuple[int, ...] | None:
 def _video_frames(steps: tf.data.Dataset, name: str, shape: tuple[int, ...]) -> tf.data.Dataset:
     from robo_datasets.store.codecs.video_feature import frame_dataset
 
-    whole = steps.map(lambda step: _flatten(step)[name]).batch(limits.EPISODE_STEPS)
+    # Without `take`, tf.data fuses the map with the batch, and makes a call for every place in it.
+    whole = steps.map(lambda step: _flatten(step)[name]).take(limits.EPISODE_STEPS).batch(limits.EPISODE_STEPS)
     return whole.flat_map(lambda column: frame_dataset(column, shape, name))
 
 
