@@ -1,9 +1,13 @@
 """Runs the Python blocks of the README and of each page, and follows their links."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import reference
 
 import robo_datasets as rd
 
@@ -39,6 +43,20 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_every_public_name_is_taught():
-    manual = "".join(page.read_text() for page in PAGES)
-    assert [name for name in rd.__all__ if not (getattr(rd, name) and f"rd.{name}" in manual)] == []
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text() == reference.page(), "Run scripts/reference.py."
+
+
+def test_the_tutorial_works_as_written(tmp_path):
+    pytest.importorskip("gymnasium")
+    page = (CHECKOUT / "docs/tutorial.md").read_text()
+    (tmp_path / "train.py").write_text(re.findall(r"(?s)```python\n(.*?)```", page)[0])
+    script = "".join(re.findall(r"(?s)```sh\n(.*?)```", page)) + "python train.py"
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "TFDS_DATA_DIR": str(tmp_path / "data")}
+    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "--exclude 8" in done.stdout
+    assert "Added 2 episodes" in done.stdout
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", done.stdout))
+    assert first > 0.7 > 0.3 > last

@@ -161,6 +161,8 @@ class Frames:
     and `np.asarray` decode. Frames that were only chosen among are stored byte for byte.
     """
 
+    __public__ = ("map", "shape", "dtype")  # The rest is for the build.
+
     reel: Reel
     name: str = "the camera"
     is_float: bool = False  # Whether they are TFDS's float32 images.
@@ -202,8 +204,6 @@ class Frames:
     @property
     def dtype(self) -> np.dtype:
         return self.first.dtype
-
-    # The rest is for the build.
 
     @property
     def positions(self) -> np.ndarray:
