@@ -33,7 +33,7 @@ class Column:
       lossy: Conversions that lose information.
       warnings: What is odd about this episode's column, for the report.
       frame_dtype: "float32" for frames of one channel that are kept as TFDS's float PNGs.
-      encoding: "bytes" keeps a tensor in its own type, such as float16, where floats are otherwise float32.
+      encoding: The codec of a tensor. "bytes" keeps it in its own type, such as float16.
     """
 
     values: Any
@@ -46,7 +46,7 @@ class Column:
     lossy: Sequence[str] = ()
     warnings: Sequence[str] = ()
     frame_dtype: str | None = None
-    encoding: Literal["bytes"] | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):

@@ -36,7 +36,7 @@ def ours(source: str, data_dir: str, copies: int = 1, **options: Any) -> Figures
 def codecs_alone(source: str) -> Figures:
     """Decodes every image chunk once and encodes every frame, on all cores, and keeps nothing."""
     from robo_datasets.sources.io import zarr_blosc
-    from robo_datasets.store.codecs import png_stream
+    from robo_datasets.store.codecs import png
 
     folder, kept = Path(source, "data/img"), threading.local()
     metadata = json.loads((folder / ".zarray").read_text())
@@ -45,7 +45,7 @@ def codecs_alone(source: str) -> Figures:
     def convert(first: int) -> None:
         frames = zarr_blosc.decode(metadata, (folder / f"{first // rows}.0.0.0").read_bytes(), vars(kept))
         pixels = frames[: metadata["shape"][0] - first].astype("uint8")
-        list(png_stream.encode_run(pixels))
+        list(png.encode_run(pixels))
 
     start = time.perf_counter()
     with ThreadPoolExecutor(CORES) as pool:

@@ -185,6 +185,6 @@ def _probe_episode(reading: Reading, item: Item) -> _Probe | None:
         for tensor in episode.tensors.values():
             tensor.take(0, 1)
         step_bytes = sum(tensor.step_bytes() for tensor in episode.tensors.values())
-        step_bytes += sum(len(next(camera.encoded())) for camera in episode.cameras.values())
+        step_bytes += sum(camera.step_bytes() for camera in episode.cameras.values())
     names = [*episode.named, *(field.name for field in spec.fields)]
     return _Probe(spec, episode.length, step_bytes, episode.remarks.notes(item.id), names, [*episode.cameras])
