@@ -70,7 +70,7 @@ class _Film(Reel):
 
     def read(self, positions: np.ndarray) -> Iterator[np.ndarray]:
         video = self._open()
-        return map(video.levels, positions.tolist()) if self._is_depth else video.read(positions)  # type: ignore[no-any-return]
+        return map(video.levels, positions.tolist()) if self._is_depth else video.read(positions)
 
     def steps(self, positions: Sequence[int]) -> Any:
         return None if self._is_depth else self._open().steps(positions)
@@ -210,7 +210,7 @@ class Contents:
         folders: dict[str, list[str]] = {}
         for name in self._images:
             folders.setdefault(posixpath.dirname(name), []).append(name)
-        runs = {}
+        runs: dict[str, list[str]] = {}
         for folder, names in folders.items():
             for pattern_of in (_without_number, lambda name: re.sub(r"\d[\d_.-]*\d|\d", "*", name)):
                 groups: dict[str, list[str]] = {}
@@ -227,6 +227,6 @@ def _folded(name: str) -> str:
 
 
 def _without_number(name: str) -> str:
-    numbers = [times.DATE.search(name)] if times.DATE.search(name) else list(re.finditer(r"\d+(\.\d+)?", name))
+    numbers = list(times.DATE.finditer(name)) or list(re.finditer(r"\d+(\.\d+)?", name))
     longest = max(reversed(numbers), key=lambda match: len(match[0]), default=None)
     return f"{name[: longest.start()]}*{name[longest.end() :]}" if longest else name

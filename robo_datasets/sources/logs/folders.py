@@ -37,7 +37,7 @@ class FolderSource(LogSource):
         parts = [part for parts in parts_of(self.options.streams or {}).values() for part in parts]
         folders = _holding(names, parts) or _likely(names)
         marks: dict[str, Any] = {}
-        others = {}
+        others: dict[str, None] = {}
         for name, _, mark in found:
             if (folder := next((each for each in _parents(name) if each in folders), None)) is None:
                 others[posixpath.dirname(name) or "."] = None

@@ -1,6 +1,7 @@
 """Gives each stream of a folder its times: from a column, from names of files, or from the row that it goes with."""
 
 import contextlib
+import dataclasses
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -231,7 +232,11 @@ class Folder:
         yield from (self._camera(name, "video", None, 0) for name in self._contents.videos)
         for run, names in self._contents.runs().items():
             offer = self._camera(run, "images", None, len(names))
-            yield offer._replace(use="") if len(names) < 2 or posixpath.basename(names[0]) in listed_images else offer
+            yield (
+                dataclasses.replace(offer, use="")
+                if len(names) < 2 or posixpath.basename(names[0]) in listed_images
+                else offer
+            )
 
     def _camera(self, stream: str, kind: str, rate: float | None, count: int) -> Offer:
         try:

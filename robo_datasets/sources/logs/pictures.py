@@ -134,8 +134,8 @@ def _raw(name: str, data: memoryview, parts: dict[str, Any]) -> np.ndarray:
         return _rgb(packed[:, y::2], packed[:, u::4].repeat(2, 1), packed[:, v::4].repeat(2, 1))
     if name in ("nv12", "nv21") and not (width % 2 or height % 2):
         planes = rows(height * 3 // 2, 1, "u1")[..., 0]
-        u, v = (planes[height:, at::2].repeat(2, 0).repeat(2, 1) for at in ((0, 1) if name == "nv12" else (1, 0)))
-        return _rgb(planes[:height], u, v)
+        blue, red = (planes[height:, at::2].repeat(2, 0).repeat(2, 1) for at in ((0, 1) if name == "nv12" else (1, 0)))
+        return _rgb(planes[:height], blue, red)
     raise Error(f"a {height}x{width} image encoded as {name!r} cannot be read. Publish it as rgb8, mono16 or 32FC1")
 
 

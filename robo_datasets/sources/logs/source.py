@@ -7,7 +7,7 @@ import functools
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from robo_datasets import files, progress
 from robo_datasets.editing import align
@@ -22,7 +22,8 @@ _FIELD = re.compile(r"[^A-Za-z0-9]+")
 _FILLER = {"", "image", "raw", "compressed", "mp4", "avi", "mkv", "mov", "webm", "csv", "jpg", "png", "data"}
 
 
-class Offer(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Offer:
     """A stream, as a dry run lists it. `use` is "camera", "numbers" or "" for what is not worth proposing."""
 
     stream: str
@@ -60,12 +61,15 @@ class LogSource(Source):
 
     def list_episodes(self, source: Any) -> list[EpisodeRef]:
         if not self.options.streams:
-            raise SetupError(f"Choose what to store with --stream FIELD=STREAM.\n{self.describe(source)}")
+            raise SetupError(
+                f"Choose what to store with --stream, which pairs a field with a stream.\n{self.describe(source)}"
+            )
         for field, parts in parts_of(self.options.streams).items():
             if field == "timestamp" or field.startswith("episode_metadata/") or not parts:
                 raise SetupError(f"--stream cannot make {field!r} of {parts}. Give another field's name, and a stream.")
         _timeline.cache_clear()
-        logs, episodes, self.dimensions = self.logs(source), [], {}
+        logs, self.dimensions = self.logs(source), {}
+        episodes: list[EpisodeRef] = []
         splits = self.options.split_at_gap is not None
         for number, log in enumerate(
             progress.bar("Finding pauses", total=len(logs), unit="logs", over=logs) if splits else logs
@@ -86,10 +90,18 @@ class LogSource(Source):
         """Learns the rate and the order of joints from the first log, and returns a log's episodes."""
         timeline = self._timeline(log, self.options)
         if not self.dimensions:
-            self.dimensions, self.facts.rate_hz = timeline.dimensions(), timeline.rate_hz()
+            stored, rate = getattr(self, "_stored", None), timeline.rate_hz()
+            self.dimensions = (
+                timeline.dimensions(field.names for field in stored.fields) if stored else timeline.dimensions()
+            )
+            is_same = stored and stored.rate_hz and rate and abs(rate / stored.rate_hz - 1) < 0.05
+            self.facts.rate_hz = (
+                stored.rate_hz if stored and is_same else rate
+            )  # A measured rate never repeats exactly.
         if self.options.split_at_gap is None:
             return [log]
-        episodes, stretches = [], timeline.stretches()
+        episodes: list[EpisodeRef] = []
+        stretches = timeline.stretches()
         for stretch in stretches:
             episode = dataclasses.replace(log, id=f"{log.id}#{len(episodes)}", location=(*log.location[:-1], stretch))
             with contextlib.suppress(align.NoSteps):
@@ -106,6 +118,13 @@ class LogSource(Source):
 
     def read_episode(self, episode: EpisodeRef) -> dict[str, Any]:
         return self._timeline(episode, self.options).episode(episode.location[-1], self.dimensions)  # type: ignore[arg-type]
+
+    def _rewritten(self, source: Any, refs: Sequence[EpisodeRef]) -> Sequence[EpisodeRef]:
+        """Looks only at the files' fingerprints, since listing the episodes again would read the logs."""
+        again = type(self)()
+        again.options = self.options
+        now = {log.file: log.fingerprint for log in files.retried(lambda: again.logs(source))}
+        return [ref for ref in refs if now.get(ref.file, ref.fingerprint) != ref.fingerprint]
 
     def _timeline(self, episode: EpisodeRef, options: Options) -> Timeline:
         chosen = tuple((key, getattr(options, key)) for key in (*self.OPTIONS, "source_rate") if key != "streams")
@@ -174,8 +193,8 @@ class LogSource(Source):
         for key, value in ({key: given[key] for key in (*self.OPTIONS, "source_rate") if key in given} | extra).items():
             words[0] += f" --{key.replace('_', '-')} {shlex.quote(value if isinstance(value, str) else f'{value:g}')}"
         words += [f"--stream {shlex.quote(f'{field}={stream}')}" for field, stream in streams.items()]
-        check = " and ".join(["the choice of streams", *(f"--{key}" for key in extra)])
-        return f"A command to start from ({check} being a guess):\n  " + " \\\n    ".join(words)
+        check = " and ".join(["the choice of streams", *(f"the {key}" for key in extra)])
+        return f"A command to start from ({check} being a guess):\n    " + " \\\n      ".join(words)
 
 
 @functools.lru_cache(maxsize=2)
@@ -194,7 +213,8 @@ def _shown(text: str) -> str:
 def _likely(offers: Sequence[Offer]) -> dict[str, str]:
     """Guesses fields from names: the cameras, the first stream that sounds like a command, and the first other."""
     usable = [offer for offer in offers if offer.use and "," not in offer.stream and offer.stream.isprintable()]
-    cameras, streams = [offer.stream for offer in usable if offer.use == "camera"], {}
+    cameras = [offer.stream for offer in usable if offer.use == "camera"]
+    streams: dict[str, str] = {}
     for camera in cameras:
         name = "_".join(word for word in _FIELD.split(camera.lower()) if word not in _FILLER) if cameras[1:] else ""
         name = name if name[:1].isalpha() else f"image_{name}".strip("_")

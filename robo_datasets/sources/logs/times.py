@@ -88,7 +88,9 @@ def of_table(table: Table, column: str | None, unit: str | None) -> tuple[np.nda
     """Returns the rows' times and what to call them, or None if no column looks like a time."""
     if column is None:
         if len(found := candidates(table)) > 1:
-            raise Error(f"{table.name} has several times: {listed(found)}. Name one: --clock {table.name}.{found[0]}")
+            raise Error(
+                f"{table.name} has several times: {listed(found)}. Name one: `--clock {table.name}.{found[0]}`."
+            )
         if not found:
             return None
         column = found[0]
@@ -103,7 +105,7 @@ def of_table(table: Table, column: str | None, unit: str | None) -> tuple[np.nda
     unit = unit or _unit(table, column, numbers)
     if max(map(abs, numbers)) * UNITS[unit] >= 2**62:
         raise Error(
-            f"{table.name}.{column} is too large to be in {unit}. Give its unit: --clock {table.name}.{column}:ns"
+            f"{table.name}.{column} is too large to be in {unit}. Give its unit: `--clock {table.name}.{column}:ns`."
         )
     return np.array([round(number * UNITS[unit]) for number in numbers], np.int64), f"{table.name}.{column} in {unit}"
 
@@ -134,7 +136,7 @@ def _unit(table: Table, column: str, numbers: Sequence[decimal.Decimal]) -> str:
     doubt = f"does not look like {unit}" if unit else "does not say its unit"
     raise Error(
         f"{table.name}.{column} {doubt}: it starts at {numbers[0]} and rises by {gap or 0:g} a row. "
-        f"Give the unit (s, ms, us or ns), as in --clock {table.name}.{column}:{likely_unit(table, column)}"
+        f"Give the unit (s, ms, us or ns), as in `--clock {table.name}.{column}:{likely_unit(table, column)}`."
     )
 
 
@@ -168,7 +170,7 @@ def of_names(names: Sequence[str]) -> np.ndarray | None:
         number = max(re.findall(r"\d+(?:\.\d+)?", stem), key=len, default="0")
         if (date := DATE.search(stem)) and date[7]:
             try:
-                whole = datetime.datetime(*map(int, date.groups()[:6]), tzinfo=datetime.timezone.utc)  # type: ignore[misc]
+                whole = datetime.datetime.fromisoformat("{}-{}-{}T{}:{}:{}+00:00".format(*date.groups()))
             except ValueError:
                 return None
             times.append(int(whole.timestamp()) * SECOND + int(date[7].zfill(3).ljust(9, "0")))

@@ -117,6 +117,7 @@ class _Part:
         value, joints = messages.follow(message, self._path)
         parts = messages.members(value)
         names: Names = ()
+        values: np.ndarray
         if parts and pictures.is_picture(parts):
             if self._look is None:
                 self._look, self._label = pictures.look(parts), pictures.label(parts)
@@ -147,7 +148,7 @@ class _Part:
                 raise self.fault
             raise Error(
                 f"{self.name}, message {self._count:,} in {where}: {describe(self.fault).rstrip('.')}. "
-                "--dry-run without --stream lists what can be chosen."
+                "`--dry-run` without `--stream` lists what can be chosen."
             ) from self.fault
         if not self._groups:
             found = (
@@ -173,7 +174,7 @@ class _Part:
         tracks = []
         for holders, own in together.items():
             index = np.concatenate([groups[names] for names in holders])
-            blocks = [self._values(names)[:, list(map(_places(names).get, own))] for names in holders]
+            blocks = [self._values(names)[:, list(map(_places(names).__getitem__, own))] for names in holders]
             order = np.argsort(index[:, 0]) if holders[1:] else slice(None)
             tracks.append(self._track(index[order], np.concatenate(blocks)[order], names=tuple(own)))
         return tracks
@@ -302,7 +303,7 @@ def offers(paths: Sequence[str], definitions: Definitions) -> Iterator[Offer]:
     for path in paths:
         open_container(path).scan(listen)
     for _, ([offer], times) in sorted(topics.items()):
-        yield offer._replace(count=len(times), rate_hz=rate_of(np.sort(np.array(times, np.int64))))
+        yield dataclasses.replace(offer, count=len(times), rate_hz=rate_of(np.sort(np.array(times, np.int64))))
 
 
 def _shape(message: Any) -> tuple[str, str, str]:

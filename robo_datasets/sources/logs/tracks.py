@@ -1,7 +1,8 @@
 """Makes an episode of a log's streams: chooses the clock, aligns, joins parts into vectors, and reports."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ class Track:
         if self.stamps is None:
             return 0
         middle = np.sort(self.times - self.stamps)[[(len(self.times) - 1) // 2, len(self.times) // 2]]
-        return sum(middle.tolist()) // 2  # type: ignore[no-any-return]
+        return sum(middle.tolist()) // 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Timeline:
             if (falls > SECOND).any() and (log.clock or times is track.stamps):
                 raise Error(
                     f"the time of {track.part} jumps back by {seconds_text(falls.max())} after its sample "
-                    f"{falls.argmax():,}. {'Cut the log there.' if log.clock else 'Try --clock log.'}"
+                    f"{falls.argmax():,}. {'Cut the log there.' if log.clock else 'Try `--clock log`.'}"
                 )
             self._orders.append(np.argsort(times, kind="stable"))
             name = track.part + (f" ({listed(track.names, most=2)})" if len(log.tracks[track.part]) > 1 else "")
@@ -91,16 +92,27 @@ class Timeline:
         return align.match(self.samples, rate=self._options.rate, max_age=self._options.max_age, within=within)
 
     def rate_hz(self) -> float | None:
-        """Returns the rate at which steps fall."""
-        return self._options.rate or rate_of(align.leader(self.samples).times)
+        """Returns the rate at which steps fall. A measured one that is nearly whole is rounded, so that logs agree."""
+        rate = self._options.rate or rate_of(align.leader(self.samples).times)
+        is_near_whole = rate and not self._options.rate and abs(round(rate) / rate - 1) < 0.02
+        return float(round(rate)) if rate and is_near_whole else rate
 
-    def dimensions(self) -> dict[str, tuple[str, ...]]:
-        """Returns the order of each part's numbers: as first met, and one order for parts with the same names."""
+    def dimensions(self, stored: Iterable[Sequence[str] | None] = ()) -> dict[str, tuple[str, ...]]:
+        """Returns the order of each part's numbers, which is one for parts with the same names.
+
+        It is that of a dataset's `stored` names where those have them all, and otherwise as they were first met.
+        """
         orders: dict[frozenset[str], tuple[str, ...]] = {}
+        known = [list(names) for names in stored if names]
         found = {}
         for field in sorted(self._fields, key=align.is_command):
             for part in self._fields[field]:
                 names = tuple(name for track in self._log.tracks[part] for name in track.names)
+                for each, prefix in itertools.product(known, (f"{part}.", "")):
+                    if {prefix + name for name in names} <= {*each}:
+                        places = {name: each.index(prefix + name) for name in names}
+                        names = tuple(sorted(names, key=places.__getitem__))
+                        break
                 found[part] = orders.setdefault(frozenset(names), names)
         return found
 
@@ -180,7 +192,7 @@ def _choose_clock(tracks: Sequence[Track], asked: str | None) -> tuple[bool, str
     ]
     if asked == "header" and (stuck or not stamped):
         cause = f"the stamps of {listed(stuck)} never change" if stuck else "no chosen stream has a header"
-        raise Error(f"--clock header was given, but {cause}. Leave it out.")
+        raise Error(f"`--clock header` was given, but {cause}. Leave it out.")
     offsets = [track.offset for track in tracks]
     if asked == "log" or not stamped:
         return False, "log time"
