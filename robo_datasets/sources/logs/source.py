@@ -90,7 +90,7 @@ class LogSource(Source):
         """Learns the rate and the order of joints from the first log, and returns a log's episodes."""
         timeline = self._timeline(log, self.options)
         if not self.dimensions:
-            stored, rate = getattr(self, "_stored", None), timeline.rate_hz()
+            stored, rate = self._stored, timeline.rate_hz()
             self.dimensions = (
                 timeline.dimensions(field.names for field in stored.fields) if stored else timeline.dimensions()
             )
@@ -119,12 +119,12 @@ class LogSource(Source):
     def read_episode(self, episode: EpisodeRef) -> dict[str, Any]:
         return self._timeline(episode, self.options).episode(episode.location[-1], self.dimensions)  # type: ignore[arg-type]
 
-    def _rewritten(self, source: Any, refs: Sequence[EpisodeRef]) -> Sequence[EpisodeRef]:
+    def _rewritten(self, source: Any, episodes: Sequence[EpisodeRef]) -> Sequence[EpisodeRef]:
         """Looks only at the files' fingerprints, since listing the episodes again would read the logs."""
         again = type(self)()
         again.options = self.options
         now = {log.file: log.fingerprint for log in files.retried(lambda: again.logs(source))}
-        return [ref for ref in refs if now.get(ref.file, ref.fingerprint) != ref.fingerprint]
+        return [ref for ref in episodes if now.get(ref.file, ref.fingerprint) != ref.fingerprint]
 
     def _timeline(self, episode: EpisodeRef, options: Options) -> Timeline:
         chosen = tuple((key, getattr(options, key)) for key in (*self.OPTIONS, "source_rate") if key != "streams")

@@ -1,0 +1,163 @@
+import shlex
+
+import av
+import log_files as logs
+import numpy as np
+import pytest
+import video_files
+from log_files import MS, START, assert_equal, build, expected
+
+import robo_datasets as rd
+
+FRAMES = [logs.jpeg(number) for number in range(12)]
+ROWS = [[f"img/{n}.jpg", f"{n / 4}", f"{-n}"] for n in range(12)]
+STREAMS = {"observation/image": "log.path", "action": "log.csv.steer,log.csv.speed"}
+
+
+def save(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def table(header, rows, separator=",", end="\n"):
+    return "".join(separator.join(map(str, row)) + end for row in [header.split(","), *rows])
+
+
+def drive(folder, text):
+    return save(folder, {"log.csv": text, "img/._0.jpg": b"", **{f"img/{n}.jpg": f for n, f in enumerate(FRAMES)}})
+
+
+PLAIN = table("path,steer,speed", ROWS)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN,
+        "\ufeff"
+        + table("path,steer,speed", ROWS, ";", "\r\n\r\n")
+        .replace(".2", ",2")
+        .replace(".5", ",5")
+        .replace(".7", ",7")
+        .replace(".0", ",0"),
+        "Drive 7\n\n# made today\n"
+        + table("# Path,steer [rad],speed", ROWS, ", ").replace("img/", "C:\\Users\\Zoë\\IMG\\")
+        + ",,\n",
+        table("path,steer,speed", ROWS, "\t").replace("img/", "../old name/img/"),
+    ],
+    ids=["plain", "spreadsheet", "titled", "moved"],
+)
+def test_a_table_as_people_save_it_gives_a_step_for_each_row(tmp_path, text):
+    result = build(drive(tmp_path / "run", text), tmp_path / "out", STREAMS, rate=30)
+    assert_equal(result.episodes[0], {"observation/image": FRAMES, "action": [[n / 4, -n] for n in range(12)]})
+    assert (result.names["action"], result.manifest.rate_hz) == (["steer", "speed"], 30)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (PLAIN.replace("0.75", "n/a"), "line 5: 'steer' is 'n/a'"),
+        (PLAIN.replace("0.75", ""), "line 5: 'steer' is '', a blank"),
+        (PLAIN.replace("0.75", "0,75"), "line 5 has 4 cells"),
+        (PLAIN.replace("0.75,", ""), "line 5 has 2 cells"),
+        (PLAIN.replace("img/3", "img/33"), "line 5: 'path' is 'img/33.jpg', which is not in"),
+        (PLAIN.replace("img/3", "../secret"), "line 5: 'path' is '../secret.jpg', which is not in"),
+        (PLAIN.replace("speed", "steer"), "2 columns named 'steer'"),
+        (PLAIN.encode("utf-16"), "not UTF-8"),
+        (table("path,steer,speed", [[path, "1,250", 0] for path, *_ in ROWS], ";"), "decimal mark or"),
+    ],
+    ids=lambda value: value[:24] if len(value) < 60 else "",
+)
+def test_a_faulty_table_is_refused_by_line(tmp_path, text, message):
+    save(tmp_path, {"secret.jpg": FRAMES[0]})
+    with pytest.raises(rd.Error, match=message):
+        build(drive(tmp_path / "run", text), tmp_path / "out", STREAMS, rate=30)
+
+
+def test_rows_without_times_need_a_rate_and_a_frame_each(tmp_path):
+    folder, streams = drive(tmp_path / "run", PLAIN), {"observation/image": "img", "action": "log.speed"}
+    with pytest.raises(rd.Error, match="rate=HZ"):
+        build(folder, tmp_path / "out", streams)
+    [episode] = build(folder, tmp_path / "out", streams, source_rate=30, rate=10).episodes
+    assert_equal(episode, {"observation/image": FRAMES[::3], "action": [0, -3, -6, -9]})
+    drive(folder, PLAIN[:-6])
+    assert "cut off" in build(folder, tmp_path / "out", STREAMS, rate=30).report
+    with pytest.raises(rd.Error, match="img has 12, log.csv has 11"):
+        build(folder, tmp_path / "out", streams, rate=30)
+
+
+def test_each_folder_is_an_episode_whose_tables_have_their_own_times(tmp_path, cli):
+    truths = []
+    for number in (2, 10):
+        truths.append(truth := logs.session(number)[1])
+        frames, state, action = truth.values()
+        save(
+            tmp_path / "runs" / f"run {number}",
+            {
+                **{f"cam0/data/{time}.jpg": frame for time, frame in frames},
+                "cam0/data.csv": table("#timestamp [ns],filename", [(time, f"{time}.jpg") for time, _ in frames]),
+                "arm/state.csv": table("time,a,b,c", [(f"{t // 10**9}.{t % 10**9:09}", *row) for t, row in state]),
+                "commands.jsonl": "".join(
+                    f'{{"t": "{np.datetime64(t, "ns")}Z", "to": {{"xyz": {row}}}}}\n' for t, row in action
+                ),
+            },
+        )
+    for camera in ("cam0/data.csv.filename", "cam0/data/*.jpg"):
+        streams = {"observation/image": camera, "observation/state": "arm/state.csv", "action": "commands.to.xyz"}
+        result = build(tmp_path / "runs", tmp_path / "out", streams, rate=10)
+        assert [each["episode_id"] for each in result.metadata] == ["run 2", "run 10"]
+        assert result.names["observation/state"] == ["a", "b", "c"]
+        for episode, truth in zip(result.episodes, truths, strict=True):
+            assert_equal(episode, expected(truth, 10))
+    assert rd.verify(result.folder, source=tmp_path / "runs")
+    output = cli("build", tmp_path / "runs", "--name", "x", "--dry-run", "--data-dir", tmp_path / "out").output
+    command = output[output.index("robo-datasets build") :].replace("\\\n", "").splitlines()[0]
+    cli(*shlex.split(command)[1:], "--data-dir", tmp_path / "out")
+    assert_equal(rd.episodes("runs", data_dir=tmp_path / "out")[1], expected(truths[1]))
+
+
+@pytest.fixture
+def film(tmp_path):
+    (tmp_path / "run").mkdir()
+    with av.open(str(video_files.write(tmp_path / "run" / "h264.mp4", video_files.scene(12)))) as file:
+        return [frame.to_ndarray(format="rgb24") for frame in file.decode()]
+
+
+def test_logged_times_beat_a_videos_rate_and_a_doubtful_unit_is_asked_for(tmp_path, film):
+    rows = [(n + 1, 5000 + 100 * n, n) for n in range(12)]
+    folder = save(tmp_path / "run", {"log.csv": table("frame,ts_micro,steer", rows)})
+    streams = {"observation/image": "h264.mp4", "action": "log.steer"}
+    with pytest.raises(rd.Error, match="does not look like us.*--clock log.csv.ts_micro:ms"):
+        build(folder, tmp_path / "out", streams)
+    result = build(folder, tmp_path / "out", streams, clock="log.ts_micro:ms", rate=5, image_format="video")
+    assert_equal(result.episodes[0], {"observation/image": film[::2], "action": range(0, 12, 2)})
+    assert "lossy: observation/image" not in result.report
+
+
+def test_a_video_without_logged_times_goes_only_with_tables_that_count_from_zero(tmp_path, film):
+    folder = save(tmp_path / "run", {"log.csv": table("time,x", [(n / 100, n) for n in range(40)])})
+    streams = {"observation/image": "h264", "observation/x": "log.x"}
+    result = build(folder, tmp_path / "out", streams)
+    assert_equal(result.episodes[0], {"observation/image": film, "observation/x": [n * 10 // 3 for n in range(12)]})
+    assert "taken to be at time 0" in result.report
+    save(folder, {"log.csv": table("time,x", [(START // MS + 10 * n, n) for n in range(40)])})
+    with pytest.raises(rd.Error, match="no times on the others' clock"):
+        build(folder, tmp_path / "out", streams)
+    save(folder, {"h264_times.csv": table("time", [[START // MS + 20 * n] for n in range(12)])})
+    assert_equal(
+        build(folder, tmp_path / "out", streams).episodes[0],
+        {"observation/image": film, "observation/x": range(0, 24, 2)},
+    )
+
+
+def test_two_cameras_in_one_folder_are_not_taken_for_one(tmp_path):
+    images = {f"img/cam{n % 2}_{n // 2:03}.jpg": frame for n, frame in enumerate(FRAMES)}
+    folder = save(tmp_path / "run", {"log.csv": table("x", [[n] for n in range(6)]), **images})
+    with pytest.raises(rd.Error, match=r"img/cam0_\*.jpg, img/cam1_\*.jpg"):
+        build(folder, tmp_path / "out", {"observation/image": "img"}, rate=10)
+    [episode] = build(
+        folder, tmp_path / "out", {"observation/image": "img/cam1_*.jpg", "action": "log.x"}, rate=10
+    ).episodes
+    assert_equal(episode, {"observation/image": FRAMES[1::2], "action": range(6)})
