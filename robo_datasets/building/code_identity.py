@@ -7,6 +7,7 @@ import contextlib
 import dis
 import functools
 import hashlib
+import re
 import sys
 import sysconfig
 import types
@@ -22,6 +23,7 @@ from robo_datasets.options import Named, Options
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, PurePath, np.generic, np.dtype)
 _CHANGERS = ("append", "add", "extend", "update", "setdefault", "insert", "pop", "remove", "discard", "clear")
+_SETS_ITEM = re.compile(r"LOAD_(FAST|CONST)\w* (LOAD_ATTR )?(STORE_SUBSCR|COPY|DUP_TOP_TWO)")
 _seen: dict[str, tuple[Named, ...]] = {}
 
 
@@ -159,21 +161,21 @@ def _members(kind: type) -> list[object]:
 
 def _changed_by_methods(kind: type) -> set[str]:
     methods = (each for name, each in vars(kind).items() if isinstance(each, types.FunctionType) and name != "__init__")
-    return _changed(method.__code__ for method in methods)
+    return {name[1:] for name in _changed(method.__code__ for method in methods) if name.startswith(".")}
 
 
 def _changed(codes: Iterable[types.CodeType]) -> set[str]:
-    """Names the variables that this code plainly changes, as in `reads.append(x)` or `cache[key] = x`."""
+    """Names what this code plainly changes, as in `reads.append(x)` or `cache[key] = x`. An attribute is ".name"."""
     names = set()
     for code in codes:
         steps = list(_instructions(code))
-        for step, after, later in zip(steps, steps[1:], [*steps[2:], *steps[:1]], strict=False):
-            is_load = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
-            is_call = after.opname in ("LOAD_ATTR", "LOAD_METHOD") and after.argval in _CHANGERS
-            if step.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR") or (
-                is_load and (is_call or later.opname == "STORE_SUBSCR")
-            ):
-                names.add(step.argval)
+        for number, step in enumerate(steps):
+            after = steps[number + 1 : number + 4]
+            is_call = bool(after) and after[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and after[0].argval in _CHANGERS
+            is_changed = is_call or _SETS_ITEM.match(" ".join(each.opname for each in after))
+            action, _, place = step.opname.partition("_")
+            if place in ("GLOBAL", "DEREF", "ATTR") and (action == "STORE" or (action == "LOAD" and is_changed)):
+                names.add(f".{step.argval}" if place == "ATTR" else step.argval)
     return names
 
 

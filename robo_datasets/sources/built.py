@@ -19,6 +19,7 @@ from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import METADATA
 from robo_datasets.store.stored_video import StoredVideo
 
+EARLIER_LOSS = "an earlier build encoded it with loss"
 ORIGINAL_ID = METADATA + "source_episode_id"
 _READ_BYTES = 16 << 20  # Of decoded frames; their files take far less.
 
@@ -63,7 +64,7 @@ class BuiltSource(Source):
                 source_name=field.source_name,
                 names=field.names,
                 doc=field.doc,
-                lossy=["an earlier build encoded it with loss"] if field.lossy else [],
+                lossy=[EARLIER_LOSS] if field.lossy else [],
                 frame_dtype="float32" if field.is_camera and field.dtype == "float32" else None,
                 encoding="bytes" if field.encoding == "bytes" else None,
             )

@@ -228,3 +228,10 @@ def test_joints_in_another_order_are_refused(tmp_path, build):
     ]
     with pytest.raises(rd.Error, match=r"'action' is \[x, y\] in .* but \[y, x\]"):
         build(rigs, name="both")
+
+
+def test_a_mended_copy_still_knows_the_recording_that_it_came_from(tmp_path, build):
+    source = record(tmp_path / "takes", range(3), side=16)
+    folder = build(build(source, name="raw", image_format="jpeg"), exclude=1, image_format="jpeg")
+    build(record(source, [3], side=16), append=True)
+    assert held(folder) == {number: (f"episode_{number}", number) for number in (0, 2, 3)}

@@ -12,11 +12,11 @@ from robo_datasets.building.convert.reading import Reading
 from robo_datasets.building.convert.spec import ORIGIN_SUFFIX, Spec, mismatch
 from robo_datasets.building.convert.tensors import Tensor
 from robo_datasets.editing.columns import Columns
-from robo_datasets.editing.episode import LeftOut
+from robo_datasets.editing.episode import Column, LeftOut, has_steps
 from robo_datasets.editing.frames import Frames
 from robo_datasets.errors import Error
 from robo_datasets.selection import choose_fields
-from robo_datasets.sources.built import ORIGINAL_ID
+from robo_datasets.sources.built import EARLIER_LOSS, ORIGINAL_ID
 from robo_datasets.store.fields import FLAGS, IDENTITY, METADATA, Field
 
 
@@ -28,66 +28,58 @@ def prepare(reading: Reading, item: Item) -> "PreparedEpisode | LeftOut":
 
 class PreparedEpisode:
     def __init__(self, reading: Reading, item: Item, columns: Columns) -> None:
-        self.item, self.remarks = item, Remarks()
+        self.item, self.remarks, self._reading = item, Remarks(), reading
         self.cameras: dict[str, Camera] = {}
         self.tensors: dict[str, Tensor] = {}
         self.scalars: dict[str, Tensor] = {}
         self.named = list(columns)  # Stored or left out.
-        lengths = [
-            c.values.shape[0] if not isinstance(c.values, Frames) else len(c.values)
-            for name, c in columns.items()
-            if not (isinstance(c, LeftOut) or name.startswith(METADATA) or isinstance(c.values, str))
-        ]
-        if not lengths:
+        read = {name: column for name, column in columns.items() if isinstance(column, Column)}
+        stepped = next((column.values for name, column in read.items() if has_steps(name, column.values)), None)
+        if stepped is None:
             choose_fields(reading.options.fields or (), self.named, where=f"episode {item.ref.id!r}")
             raise Error("it has no column of numbers or frames. Check --fields, and what the source holds.")
-        self.length = int(lengths[0])
+        self.length = len(stepped) if isinstance(stepped, Frames) else int(stepped.shape[0])
+        if not self.length and reading.options.transform:
+            raise Error("it has no steps. Have the transform return None to drop it.")
         if not self.length:
-            cause = (
-                "Have the transform return None to drop it"
-                if reading.options.transform
-                else "Remove it from the source"
-            )
-            raise Error(f"it has no steps. {cause}.")
+            raise Error("it has no steps. Remove it from the source.")
         for name, column in columns.items():
             if isinstance(column, LeftOut):
                 self.remarks.add("left out", name, column.reason)
-                continue
-            for kind, texts in (
-                ("conversion", column.conversions),
-                ("lossy", column.lossy),
-                ("warning", column.warnings),
-            ):
-                self.remarks.add(kind, name, *texts)  # type: ignore[arg-type]
-            declared = reading.source.FEATURES.get(name)
-            made: Camera | Tensor
-            if name.startswith(METADATA):
-                if name.removeprefix(METADATA) in (field.name for field in IDENTITY):
-                    raise Error(f"{name!r} has a name that the build gives. Rename it.")
-                made = self.scalars[name] = Tensor.of_scalar(name, column.values, self.remarks)
-            elif isinstance(column.values, Frames):
-                made = self.cameras[name] = Camera(name, column.values, reading.options, self.remarks)
             else:
-                made = self.tensors[name] = Tensor(name, column.values, self.remarks, column.encoding)
-            names = None if column.names is None else tuple(map(str, column.names))
-            if names and len(names) != made.field.size:
-                self.remarks.add("warning", name, f"its {len(names)} names do not fit its shape, and are left out")
-                names = None
-            dtype = made.field.dtype
-            if declared is not None and made.field.is_numeric and not column.encoding:
-                wanted = np.dtype(declared.np_dtype)
-                is_edited = reading.options.transform and wanted.kind != "f"
-                dtype = (
-                    dtype
-                    if is_edited or wanted.kind not in "biuf"
-                    else "float32"
-                    if wanted.kind == "f"
-                    else wanted.name
-                )
-            made.field = msgspec.structs.replace(
-                made.field, dtype=dtype, source_name=column.source_name, names=names or None, doc=column.doc
-            )
+                self._describe(self._add(name, column), column)
         self._check_flags()
+
+    def _add(self, name: str, column: Column) -> Camera | Tensor:
+        self.remarks.add("conversion", name, *column.conversions)
+        self.remarks.add("lossy", name, *column.lossy)
+        self.remarks.add("warning", name, *column.warnings)
+        if name.startswith(METADATA):
+            if name.removeprefix(METADATA) in (field.name for field in IDENTITY):
+                raise Error(f"{name!r} has a name that the build gives. Rename it.")
+            return self.scalars.setdefault(name, Tensor.of_scalar(name, column.values, self.remarks))
+        if isinstance(column.values, Frames):
+            return self.cameras.setdefault(name, Camera(name, column.values, self._reading.options, self.remarks))
+        return self.tensors.setdefault(name, Tensor(name, column.values, self.remarks, column.encoding))
+
+    def _describe(self, made: Camera | Tensor, column: Column) -> None:
+        """Adds to the field what the column and the declared feature say of it."""
+        field, names = made.field, None if column.names is None else tuple(map(str, column.names))
+        if names and len(names) != field.size:
+            self.remarks.add("warning", field.name, f"its {len(names)} names do not fit its shape, and are left out")
+            names = None
+        dtype, declared = field.dtype, self._reading.source.FEATURES.get(field.name)
+        if declared is not None and field.is_numeric and not column.encoding:
+            wanted = np.dtype(declared.np_dtype)
+            if wanted.kind == "f":
+                dtype = "float32"
+            elif wanted.kind in "biu" and not self._reading.options.transform:  # That may have made floats of it.
+                dtype = wanted.name
+        # Copies of frames that a build encoded still compare with the first source as that encoding of its frames.
+        lossy = EARLIER_LOSS in column.lossy and field.encoding != "png" and field.is_camera
+        made.field = msgspec.structs.replace(
+            field, dtype=dtype, source_name=column.source_name, names=names or None, doc=column.doc, lossy=lossy
+        )
 
     def _check_flags(self) -> None:
         for name, place in (("is_first", 0), ("is_last", self.length - 1)):
