@@ -22,7 +22,7 @@ def check(beam_options, folder, monkeypatch):
     monkeypatch.delitem(sys.modules, "mending", raising=False)
     transform = [functools.partial(importlib.import_module("mending").cut, start=1), lambda episode: episode]
     for day, lengths in enumerate([(5, 3, 4), (6, 2)]):
-        options = {"name": "arm", "transform": transform, "image_format": "auto", "append": day > 0}
+        options = {"name": "arm", "transform": transform, "image_format": "video", "append": day > 0}
         source = lr.write(folder / f"day{day}", lengths)
         near = rd.build(source, data_dir=folder / "near", **options)
         far = rd.build(source, data_dir=folder / "far", beam_pipeline_options=beam_options, **options)
