@@ -14,9 +14,10 @@ for root in map(Path, sys.argv[1:]):
     if json.loads((root / "meta/info.json").read_text())["codebase_version"] == "v2.1":
         convert_dataset("local/judged", root=root, push_to_hub=False)
     dataset = LeRobotDataset("local/judged", root=root, return_uint8=True)
-    items = [dataset[index] for index in range(len(dataset))]
+    shuffled = {index: dataset[index] for index in np.random.default_rng(0).permutation(len(dataset)).tolist()}
+    items = [shuffled[index] for index in range(len(dataset))]  # So that every frame is reached by seeking.
     with_pyav = LeRobotDataset("local/judged", root=root, return_uint8=True, video_backend="pyav")
-    for index in range(0, len(dataset), 7):
+    for index in range(len(dataset)):
         for key in dataset.meta.video_keys:
             assert torch.mean(abs(with_pyav[index][key].float() - items[index][key])) < 2, (root, index, key)
     columns = {key: np.stack([np.asarray(item[key]) for item in items]) for key in items[0]}

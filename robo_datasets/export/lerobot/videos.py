@@ -71,7 +71,8 @@ class Camera:
             return None
         pictures = np.array([packet.picture for packet in packets])
         keys = np.maximum.accumulate([packet.picture if packet.setup else pictures[0] for packet in packets])
-        if (pictures < keys).any():  # An open group of pictures, into which LeRobot's decoders cannot seek.
+        # LeRobot's decoders miss frames when they seek into an open group of pictures, or among HEVC's B-frames.
+        if (pictures < keys).any() or (setup.codec == "hevc" and (np.diff(pictures) < 0).any()):
             return None
         places = np.argsort(np.argsort(pictures))
         placed = [Packet(place, each.data, each.setup) for place, each in zip(places.tolist(), packets, strict=True)]
@@ -87,7 +88,7 @@ class VideoFile:
 
     def __init__(self, file: Path, first: Track, rate: Fraction) -> None:
         setup, self._rate = first.setup, rate
-        self._setup = None if first.delay else setup
+        self._setup = None if first.delay or setup.codec == "hevc" else setup
         self.frames = self.bytes = 0
         self._container = av.open(str(file), "w", format="mp4")
         with av.open(io.BytesIO(), "w", format="null") as unused:  # A stream from a template opens no encoder.
@@ -99,7 +100,10 @@ class VideoFile:
         self._stream.time_base = 1 / rate
 
     def takes(self, track: Track) -> bool:
-        """Tells whether the track can follow those in the file. One with B-frames stands alone."""
+        """Tells whether the track can follow those in the file. One with B-frames, or in HEVC, stands alone.
+
+        Their keyframes need not make a decoder forget the pictures before.
+        """
         return track.setup == self._setup and not track.delay
 
     def add(self, track: Track) -> None:
