@@ -125,7 +125,7 @@ class Dataset:
 
     def read_records(self, numbers: Sequence[int]) -> list[bytes]:
         """Returns whole records, numbered through the manifest's shards."""
-        rows = [(self._shards[self._shard_of.item(number)], *self._records.item(number)[:3]) for number in numbers]
+        rows: list[Any] = [(self._shards[self._shard_of.item(n)], *self._records.item(n)[:3]) for n in numbers]
         found = self._read(self.shard_folder, [(shard.file, offset, offset + size) for shard, offset, size, _ in rows])
         for (shard, offset, _, crc), data in zip(rows, found, strict=True):
             if records.masked(records.crc(data)) != crc:

@@ -92,7 +92,7 @@ def clips(folder: str, stride: int) -> Figures:
     import robo_datasets as rd
 
     windows, open_batches = rd.windows(folder, "all", length=CLIP, stride=stride, fields=[CAMERA]), rd.batches
-    seen, start = set(), time.perf_counter()
+    seen, start = set[tuple[int, int]](), time.perf_counter()
     for batch in open_batches(windows, 4, shuffle="block", epochs=1, workers=CORES):
         for episode, step in zip(batch["episode_index"].tolist(), batch["step_index"].tolist(), strict=True):
             seen.update((episode, step + offset) for offset in range(CLIP))

@@ -27,8 +27,10 @@ _kept = threading.local()
 
 def decode_into(steps: Iterable[Step], shape: tuple[int, ...], out: np.ndarray, rows: Iterable[int]) -> None:
     """Decodes frames of this shape into `out[rows]`, resizing them to fit."""
-    for frame, row in zip(decode(steps), rows, strict=True):
-        out[row] = images.resize(of_shape(frame, shape), out.shape[1:3])
+    frames = decode(steps)
+    for row in rows:  # No name holds a frame: with two alive, malloc takes fresh pages for each, a fifth of the time.
+        out[row] = images.resize(of_shape(next(frames), shape), out.shape[1:3])
+    next(frames, None)
 
 
 def of_shape(frame: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -176,7 +178,7 @@ def encode(
     for picture, pixels in enumerate(itertools.chain(frames, [None])):
         frame = None
         if pixels is not None:
-            encoder = encoder or _encoder(av, *pixels.shape[:2], crf, keyframe_interval)
+            encoder = encoder or _encoder(av, pixels.shape[0], pixels.shape[1], crf, keyframe_interval)
             frame = _converted(av.VideoFrame.from_ndarray(np.array(pixels, order="C"), "rgb24"), encoder.pix_fmt)
             frame.pts = picture
             checksums.append(checksum(pixels) if crf else None)
