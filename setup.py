@@ -1,55 +1,73 @@
-"""Packaging. The lower bounds are versions that the tests have run with; constraints.txt pins the newest of them."""
+"""Packaging of the full install. lite/setup.py packs the same code with only what reading needs.
 
+The lower bounds are versions that tests have run with, so that a trainer's own pins can stay. constraints.txt pins the
+newest.
+"""
+
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+ROOT = Path(__file__).parent
 EXTRAS = {
-    "dask": ["dask[distributed]>=2026.11"],
-    "gcs": ["gcsfs>=2026.12"],
-    "hf": ["torch>=2.4", "transformers>=4.45"],
-    "record": ["gymnasium[box2d]>=1.4"],
+    "dask": ["dask[distributed]>=2026.7"],
+    "gcs": ["gcsfs>=2024.6"],
+    "hf": ["torch>=2.4", "transformers>=4.56"],
+    "record": ["gymnasium[box2d]>=1.1.1"],
     "rerun": ["rerun-sdk>=0.47"],
-    "ros": ["rosbags>=0.11.9", "mcap>=1.6", "lz4>=4.4", "zstandard>=0.23", "pyyaml>=6"],
-    "s3": ["s3fs>=2026.9"],
+    "ros": ["rosbags>=0.11", "mcap>=1.3", "lz4>=4.3", "zstandard>=0.23", "pyyaml>=6.0.1"],
+    "s3": ["s3fs>=2024.6"],
+    "video": [],  # The full install has it already.
 }
-DEVELOPMENT = ["mypy>=2.5", "pytest>=9.2", "pytest-xdist>=3.9", "ruff>=0.17"]
+DEVELOPMENT = [
+    "grain>=0.2.18; platform_system != 'Windows'",
+    "mypy>=2.5",
+    "pytest>=9.2",
+    "pytest-xdist>=3.9",
+    "ruff>=0.17",
+    "uv>=0.13",  # For scripts/trainers.py.
+]
 
 setup(
     name="robo_datasets",
-    version="2.0.0",
+    version=re.search(r'^__version__ = "(.+)"', (ROOT / "robo_datasets/__init__.py").read_text("utf-8"), re.M)[1],
     description="Robot-learning datasets as verified, ordinary RLDS, with a loader that shuffles globally.",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(ROOT / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
-    python_requires=">=3.11",
+    python_requires=">=3.10",
     packages=find_packages(include=["robo_datasets", "robo_datasets.*"]),
     package_data={"": ["py.typed", "*.bib", "*.md", "*.toml", "*.tsv", "*.html", "*.css", "*.js"]},
     install_requires=[
-        "apache-beam>=2.78",
-        "av>=18.1",
-        "click>=8.5",
-        "cloudpickle>=3.1",
-        "filelock>=4.7",
-        "fsspec>=2026.9",
-        "google-crc32c>=1.9",
-        "h5py>=3.14",
-        "huggingface_hub>=1.2",
-        "imagecodecs>=2026.3",
-        "importlib_resources>=7.1",  # This and mlcroissant: the `tfds` command needs them but does not say so.
-        "loky>=3.7",
-        "mlcroissant>=1.1",
-        "msgspec>=0.23",
-        "natsort>=8.4",
-        "numcodecs>=0.16.6",
-        "numpy>=2.4",
-        "pillow>=13.0",
-        "psutil>=7.2",
-        "pyarrow>=25.0",
-        "tensorflow>=2.22",
-        "tensorflow-datasets>=4.9.10,<4.10",  # We use a few of its private names.
-        "tqdm>=4.70",
-        "universal_pathlib>=0.3.11",
-        "zarr>=3.1",
+        # For reading, as in lite/setup.py.
+        "click>=8.1",
+        "fsspec>=2024.6",
+        "google-crc32c>=1.5",
+        "imagecodecs>=2025.3.30",
+        "loky>=3.5",
+        "msgspec>=0.19",
+        "numpy>=1.24",
+        "pillow>=10.3",
+        'tomli>=2.0; python_version < "3.11"',
+        "tqdm>=4.66",
+        "universal_pathlib>=0.3.6",
+        # For building.
+        "apache-beam>=2.65",
+        "av>=14.2",
+        "cloudpickle>=3.0",
+        "filelock>=3.16",
+        "h5py>=3.11",
+        "huggingface_hub>=0.36.2",
+        "importlib_resources>=6.4",  # This and mlcroissant: the `tfds` command needs them but does not say so.
+        "mlcroissant>=1.0.17",
+        "natsort>=8.0",
+        "numcodecs>=0.13",
+        "psutil>=5.9.5",
+        "pyarrow>=16.1",
+        "tensorflow>=2.15",
+        "tensorflow-datasets>=4.9.2,<4.10",  # We use a few of its private names.
+        'zarr>=3.0.8; python_version >= "3.11"',
+        'zarr>=2.18; python_version < "3.11"',
     ],
     extras_require={**EXTRAS, "dev": DEVELOPMENT},
     entry_points={"console_scripts": ["robo-datasets = robo_datasets.cli.main:main"]},

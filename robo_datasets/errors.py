@@ -4,9 +4,11 @@ import contextlib
 import difflib
 import functools
 import importlib
+import importlib.util
 import inspect
 import os
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import ModuleType
@@ -19,6 +21,10 @@ _FLAG = re.compile(
     r"`[^`]*`|(?<!\w)'[^'\n]*'|^    .*|(?<![^\s(])--([a-z][a-z-]*)(?: ([A-Z\d][\w:,=]*(?<![,:])|video\b))?", re.M
 )
 
+# What building imports and `robo-datasets-lite` leaves out. Only a build on a cluster needs Beam as well.
+_FOR_BUILDING = ("tensorflow_datasets", "tensorflow", "av", "filelock", "h5py", "huggingface_hub", "natsort", "pyarrow")
+_LITE_EXTRAS = ("gcs", "s3", "video")
+
 
 class Error(ValueError):
     """A fault in the input or the request. The message says where, what was found and what to do."""
@@ -30,6 +36,10 @@ class SetupError(Error):
 
 class NotBuilt(SetupError, LookupError):
     """No dataset of that name is there."""
+
+
+class NotInstalled(SetupError, ImportError):
+    """A package is missing. The message gives the install command."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str], *, where: str = "") -> SetupError:
@@ -63,9 +73,54 @@ def import_extra(module: str, *, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise SetupError(
-            f'This needs the [{extra}] extra ({error}). In the robo_datasets checkout, run: pip install ".[{extra}]"'
+        project = "./lite" if extra in _LITE_EXTRAS and missing_for_building() else "."
+        raise NotInstalled(
+            f"This needs the [{extra}] extra ({error}). In the robo_datasets checkout, run: "
+            f'pip install "{project}[{extra}]"'
         ) from error
+
+
+def require_full_install() -> None:
+    """Refuses before any work starts, so that a missing package is never taken for a bad episode."""
+    if missing := missing_for_building():
+        raise _needs_full_install(missing)
+
+
+@contextlib.contextmanager
+def naming_the_install() -> Iterator[None]:
+    """Turns the failed import of a package that only the full install has into the command that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package in (*_FOR_BUILDING, "apache_beam", "etils", "google", "numcodecs", "psutil"):
+            raise _needs_full_install([package]) from error
+        raise
+
+
+def import_public(module: str, name: str) -> Any:
+    """Returns a public name, or if this install lacks what it needs, a stand-in that says so when it is used."""
+    try:
+        with naming_the_install():
+            return getattr(importlib.import_module(module), name)
+    except NotInstalled as error:
+        message = str(error)
+
+    def refuse(*arguments: Any, **keywords: Any) -> None:
+        raise NotInstalled(message)
+
+    return type(name, (), {"__doc__": message, "__new__": refuse, "__init_subclass__": refuse})
+
+
+def missing_for_building() -> list[str]:
+    return [name for name in _FOR_BUILDING if not (sys.modules.get(name) or importlib.util.find_spec(name))]
+
+
+def _needs_full_install(missing: Sequence[str]) -> NotInstalled:
+    return NotInstalled(
+        f"This needs the full install, and {listed(missing, most=3)} cannot be imported: robo-datasets-lite only "
+        "reads. Make another environment, and in the robo_datasets checkout run: pip install ."
+    )
 
 
 def names_keywords(function: F) -> F:
@@ -86,7 +141,8 @@ def names_keywords(function: F) -> F:
     @functools.wraps(function)
     def public(*arguments: Any, **keywords: Any) -> Any:
         try:
-            return function(*arguments, **keywords)
+            with naming_the_install():
+                return function(*arguments, **keywords)
         except Error as error:
             error.args = (_FLAG.sub(keyword, str(error)),)
             raise

@@ -5,25 +5,29 @@ import functools
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import fsspec
 import tensorflow_datasets as tfds
 from etils.epath import gpath
 from google.protobuf import json_format
+from tensorflow_datasets.core.utils import gcs_utils
 
 from robo_datasets import files, registry
-from robo_datasets.building import code_identity, engine
+from robo_datasets.building import code_identity
 from robo_datasets.building.convert.reading import needs_source
 from robo_datasets.building.output.workspace import Target
 from robo_datasets.editing.episode import Episode
-from robo_datasets.errors import Error, SetupError, describe, import_extra
+from robo_datasets.errors import Error, SetupError, describe, import_extra, missing_for_building, require_full_install
 from robo_datasets.options import Execution, Options
 from robo_datasets.sources import detect
 from robo_datasets.sources.source import EpisodeRef, Facts, Source
 from robo_datasets.store import features
 from robo_datasets.store.fields import FLAGS, IDENTITY, METADATA
 from robo_datasets.store.manifest import DATASET_INFO
+
+if TYPE_CHECKING:  # A trainer's environment opens a dataset through its builder, but cannot import the engine.
+    from robo_datasets.building import engine
 
 _CACHED = ("info", "_example_specs")
 _FACTS = ("RATE_HZ", "ROBOT", "LICENSE", "CITATION", "DESCRIPTION", "HOMEPAGE")
@@ -65,6 +69,7 @@ class Builder(Source, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
     def __init__(self, *, data_dir: files.Location | None = None, **keywords: Any) -> None:
         if str(data_dir or os.environ.get("TFDS_DATA_DIR")).startswith("s3://"):
             _open_s3_without_tensorflow()
+        gcs_utils._is_gcs_disabled = True  # As a newer TFDS has it. An older one looks for us in its public bucket.
         own = set(vars(self))
         try:
             super().__init__(data_dir=data_dir and str(files.path(data_dir)), **keywords)
@@ -72,6 +77,15 @@ class Builder(Source, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
             raise _damaged(self.data_dir, error) from error
         self.notes: list[str] = []  # Append a warning about the whole source to have it in the report.
         self._not_own = {*vars(self), *_CACHED} - own
+
+    # TFDS 4.9.2 and 4.9.3 lack these two.
+    @property
+    def data_dir_root(self) -> Any:
+        return tfds.core.Path(self._data_dir_root)
+
+    @property
+    def builder_config_name(self) -> str | None:
+        return self.builder_config.name if self.builder_config else None
 
     def list_episodes(self, source: Any) -> Iterable[EpisodeRef]:
         if source is None:
@@ -156,6 +170,11 @@ class Builder(Source, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
         This replaces TFDS's method, which takes any existing folder for a finished dataset and cannot resume.
         """
         try:
+            if missing_for_building() and self.is_prepared() and download_config is file_format is None:
+                return  # An older `tfds.load` calls this even for a built dataset.
+            require_full_install()
+            from robo_datasets.building import engine
+
             print(engine.build(self._request(download_dir, download_config, file_format)))
         except Error as error:
             if _is_tfds_command():
@@ -163,11 +182,13 @@ class Builder(Source, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
             raise
         self._forget_info()
 
-    def _request(self, download_dir: files.Location | None, download_config: Any, file_format: Any) -> engine.Request:
+    def _request(self, download_dir: files.Location | None, download_config: Any, file_format: Any) -> "engine.Request":
+        from robo_datasets.building import engine
+
         config = download_config or tfds.download.DownloadConfig()
         if tfds.core.FileFormat.from_value(file_format or self.info.file_format or "tfrecord").value != "tfrecord":
             raise SetupError("RLDS is stored as TFRecords. Leave the file format unset.")
-        if config.download_mode == tfds.download.GenerateMode.UPDATE_DATASET_INFO:
+        if config.download_mode.name == "UPDATE_DATASET_INFO":
             raise SetupError("The metadata is written with the data. Build again with --overwrite to update it.")
         for key, remedy in _REFUSED.items():
             if getattr(config, key, None) != getattr(tfds.download.DownloadConfig(), key, None):
@@ -182,7 +203,7 @@ class Builder(Source, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
             ),
             execution=Execution(beam_options=config.beam_options, beam_runner=config.beam_runner),
             downloads=lambda: self._make_download_manager(download_dir, config),
-            overwrite=config.download_mode.overwrite_dataset,
+            overwrite=config.download_mode != tfds.download.GenerateMode.REUSE_DATASET_IF_EXISTS,
             accept_any=download_config is None,
         )
 

@@ -7,7 +7,8 @@ import warnings
 
 import click
 
-from robo_datasets.errors import Error, describe
+from robo_datasets import __version__
+from robo_datasets.errors import Error, describe, naming_the_install
 
 # Each is `command` in the module of that name here. Those modules import the library inside their functions, so
 # that --help stays quick.
@@ -23,7 +24,8 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> object:
         try:
-            return super().invoke(ctx)
+            with naming_the_install():
+                return super().invoke(ctx)
         except KeyboardInterrupt:
             click.echo("\nInterrupted. Run the same command to go on; a build keeps its finished shards.", err=True)
             sys.exit(130)
@@ -34,7 +36,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(package_name="robo_datasets")
+@click.version_option(__version__)
 def main() -> None:
     """Builds robot recordings into verified, ordinary RLDS, and shows and exports the result."""
     warnings.formatwarning = lambda message, *where, **more: f"Warning: {message}\n"

@@ -31,7 +31,7 @@ def rigs(monkeypatch):
         def read_episode(self, episode):
             return toy.episode(3)
 
-    monkeypatch.setitem(registry.registered._DATASET_REGISTRY, "rigs", Rigs)
+    monkeypatch.setitem(registry._registered()._DATASET_REGISTRY, "rigs", Rigs)
     return Rigs
 
 
