@@ -1,7 +1,9 @@
 """Reads the image memory of DVD and BEE: `{j}mem.hdf5` files, each allocated for a fixed number of episodes."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import h5py
 import numpy as np
@@ -10,12 +12,14 @@ from upath import UPath
 from robo_datasets import limits, progress
 from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, SetupError, counted, listed
+from robo_datasets.retries import PerThread
 from robo_datasets.sources.io import hdf5
 from robo_datasets.sources.source import EpisodeRef, Source
 
 _NAME = re.compile(r"\d+mem$", re.IGNORECASE)
 _STATES, _ACTIONS = "sim/states", "sim/actions"
 _LEFT_OUT = {"sim/next_states": "it repeats the frames one step later, and only its last is new"}
+_BLOCK_BYTES = 256 << 20
 _TRAIN_SHARE = 0.8
 _LEVEL_TOLERANCE = 0.1  # A byte divided by 255 comes back within this, even through float16.
 
@@ -30,6 +34,7 @@ class ImageMemoryReader(Source):
 
     def list_episodes(self, source: UPath) -> list[EpisodeRef]:
         self.facts.conventions["action_kind"] = "delta"
+        self._blocks = PerThread()
         episodes: list[EpisodeRef] = []
         unfilled, others = {}, []
         found = hdf5.find(source)
@@ -75,10 +80,12 @@ class ImageMemoryReader(Source):
             conversions = ["channels moved from first to last"]
             if states.dtype.kind == "f":
                 conversions.append("pixels multiplied by 255 and rounded")
-            lossy = [] if _holds_levels(states[slot, 0]) else ["pixels lay between the 256 levels of a byte"]
+            held = _from_block(states, slot, location, vars(self._blocks))
+            first = states[slot, 0] if held is None else held[0]
+            lossy = [] if _holds_levels(first) else ["pixels lay between the 256 levels of a byte"]
         return {
             "observation/image": Column(
-                lambda: _frames(location, slot),
+                lambda: _frames(_slabs(location, slot) if held is None else [held]),
                 kind="frames",
                 source_name=_STATES,
                 conversions=conversions,
@@ -108,14 +115,33 @@ def _arrays(root: h5py.File) -> tuple[h5py.Dataset, h5py.Dataset]:
     return states, actions
 
 
+def _from_block(states: h5py.Dataset, slot: int, location: str, kept: dict[str, Any]) -> np.ndarray | None:
+    """Where chunks span episodes, as h5py's automatic ones do, reads those episodes together and keeps them."""
+    span = states.chunks[0] if states.chunks else 1
+    count = min(span, _BLOCK_BYTES // max(1, math.prod(states.shape[1:]) * states.dtype.itemsize))
+    if count < 2:
+        return None
+    first = slot - slot % span % count
+    if kept.get("place") != (location, first):
+        kept.clear()
+        hdf5.check_readable(states)
+        kept.update(block=states[first : min(first + count, slot - slot % span + span)], place=(location, first))
+    episode: np.ndarray = kept["block"][slot - first]
+    return episode
+
+
 def _filled(states: h5py.Dataset, actions: h5py.Dataset) -> list[int]:
     """Returns the slots that were written to. No count is stored, and the others read as zeros."""
     if not states.id.get_storage_size():
         return []
-    filled, follows_blank = [], False
+    filled, follows_blank, kept = [], False, dict[str, Any]()
     for slot, action in enumerate(hdf5.read(actions)):
         # Slots fill in order, so after a blank one the two ends tell. That spares reading gigabytes of zeros.
-        frames = (states[slot, end] for end in (0, -1)) if follows_blank else hdf5.slabs(states, slot)
+        frames: Iterator[np.ndarray] = (
+            (states[slot, end] for end in (0, -1)) if follows_blank else hdf5.slabs(states, slot)
+        )
+        if not action.any() and (held := _from_block(states, slot, "", kept)) is not None:
+            frames = iter([held])
         follows_blank = not (action.any() or any(part.any() for part in frames))
         if not follows_blank:
             filled.append(slot)
@@ -127,16 +153,19 @@ def _holds_levels(frame: np.ndarray) -> bool:
     return not (np.abs(levels - np.rint(levels)) > _LEVEL_TOLERANCE).any()
 
 
-def _frames(location: str, slot: int) -> Iterator[np.ndarray]:
+def _slabs(location: str, slot: int) -> Iterator[np.ndarray]:
     with hdf5.open_file(location) as root:
-        for slab in hdf5.slabs(hdf5.require(root, _STATES), slot):
-            for frame in slab:
-                if frame.dtype.kind == "f":
-                    levels = np.rint(frame * np.float32(255))
-                    if not 0 <= levels.min() <= levels.max() <= 255:
-                        raise Error(
-                            f"a frame of {_STATES} has pixels from {frame.min():g} to {frame.max():g}, "
-                            "out of the range 0 to 1. Store each byte divided by 255."
-                        )
-                    frame = levels.astype(np.uint8)
-                yield np.stack(list(frame), axis=2)
+        yield from hdf5.slabs(hdf5.require(root, _STATES), slot)
+
+
+def _frames(slabs: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    for frame in (frame for slab in slabs for frame in slab):
+        if frame.dtype.kind == "f":
+            levels = np.rint(frame * np.float32(255))
+            if not 0 <= levels.min() <= levels.max() <= 255:
+                raise Error(
+                    f"a frame of {_STATES} has pixels from {frame.min():g} to {frame.max():g}, "
+                    "out of the range 0 to 1. Store each byte divided by 255."
+                )
+            frame = levels.astype(np.uint8)
+        yield np.stack(list(frame), axis=2)

@@ -5,14 +5,17 @@ import hashlib
 import math
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from upath import UPath
 
 from robo_datasets import files, limits
+from robo_datasets.editing.columns import frame_shape, is_camera
 from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.editing.frames import Runs
 from robo_datasets.errors import Error, SetupError, listed
+from robo_datasets.sources.columns import picture_shape
 from robo_datasets.sources.io.zarr_array import METADATA_FILES, ZarrArray
 from robo_datasets.sources.io.zarr_tree import Tree
 from robo_datasets.sources.io.zips import open_zip
@@ -60,19 +63,28 @@ class ReplayBufferReader(Source):
 
         surveys = [array.survey(entries, bounds) for array in wanted]
         episodes = []
+        self._own: dict[tuple[Any, ...], str] = {}
         for number, (start, stop) in enumerate(zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True)):
             findings = [next(survey) for survey in surveys]
+            own = repr((start, stop, [mark for _, mark, _ in findings]))
+            self._own[start, stop] = hashlib.sha256(own.encode()).hexdigest()[:32]
             empty = f"{tree}/{_ENDS} gives it no steps. Remove it from the source." if start == stop else None
             episodes.append(
                 EpisodeRef(
                     id=f"episode_{number}",
                     location=(str(tree), start, stop),
                     steps=stop - start,
-                    fingerprint=hashlib.sha256(repr([mark for mark, _ in findings]).encode()).hexdigest()[:32],
-                    error=empty or next((error for _, error in findings if error), None),
+                    fingerprint=hashlib.sha256(repr([mark for mark, _, _ in findings]).encode()).hexdigest()[:32],
+                    error=empty or next((error for _, _, error in findings if error), None),
                 )
             )
         return episodes
+
+    def own_fingerprint(self, episode: EpisodeRef) -> str | None:
+        return self._own.get(tuple(episode.location[1:]), episode.fingerprint)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_own": {}}  # Only the driver asks.
 
     def read_episode(self, episode: EpisodeRef) -> Episode:
         start, stop = map(int, episode.location[1:])
@@ -117,11 +129,10 @@ class ReplayBufferReader(Source):
 
 def _column(array: ZarrArray, start: int, stop: int) -> Column:
     shape = array.shape[1:]
-    is_picture = len(shape) == 3 and (array.dtype == np.uint8 or bool(_PICTURE_NAME.search(array.key)))
-    channels_first = is_picture and shape[0] == 3 and shape[2] > 4
-    is_depth = array.dtype == np.uint16 and (shape[2:] == (1,) or (len(shape) == 2 and min(shape) >= 16))
-    is_colour = is_picture and (shape[2] == 3 or (array.dtype == np.uint8 and shape[2] in (1, 4)))
-    if not (channels_first or is_colour or is_depth):
+    frame = picture_shape(shape) if shape[:1] == (3,) else frame_shape(shape)
+    is_colour = frame and frame[2] == 3 and (array.dtype == np.uint8 or _PICTURE_NAME.search(array.key))
+    channels_first = frame is not None and frame[:2] != shape[:2]
+    if not (is_colour or is_camera(shape, array.dtype)):
         return Column(functools.partial(array.read, start, stop), source_name=array.key)
 
     def runs() -> Iterator[np.ndarray]:
@@ -175,7 +186,8 @@ def _folders(folder: UPath, depth: int) -> list[Tree]:
     trees = [tree for name in names if len(names) <= _SEARCH_WIDTH for tree in _folders(folder / name, depth - 1)]
     for tree in trees:
         files.check_link(folder, tree.path)
-    return trees
+    repeated = files.aliases([str(tree) for tree in trees]) if files.is_local(folder) else ()
+    return [tree for tree in trees if str(tree) not in repeated]
 
 
 def _zipped(source: UPath) -> list[Tree]:

@@ -18,8 +18,8 @@ from robo_datasets import files, limits, progress
 from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, SetupError, counted
 from robo_datasets.retries import PerThread, http_status
+from robo_datasets.sources.columns import has_room_for
 from robo_datasets.sources.io.downloads import Downloads
-from robo_datasets.sources.kept import has_room_for
 from robo_datasets.sources.source import EpisodeRef, Source
 from robo_datasets.store import records, tfds_folder, wire
 from robo_datasets.store.codecs import images

@@ -1,7 +1,6 @@
 """Reads robomimic HDF5 and its relatives: Isaac Lab, LIBERO, the community's PushT and our own export."""
 
 import dataclasses
-import itertools
 import re
 from typing import Any
 
@@ -14,6 +13,7 @@ from robo_datasets import limits, progress
 from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.sources import robomimic_file
+from robo_datasets.sources.columns import Counted
 from robo_datasets.sources.io import hdf5
 from robo_datasets.sources.source import EpisodeRef, Source
 from robo_datasets.store.fields import METADATA
@@ -61,6 +61,8 @@ class RobomimicReader(Source):
             )
         self.facts.rate_hz = survey.rates.pop() if len(survey.rates) == 1 else None
         self.facts.robot = survey.robots.pop() if len(survey.robots) == 1 else None
+        if survey.action_kinds - {"unstated"}:
+            self.facts.conventions["action_kind"] = " or ".join(sorted(survey.action_kinds))
         self._states_vary = len(survey.state_shapes) > 1
         self._attributes = {name for name, _ in survey.attributes or ()}
         return episodes
@@ -70,7 +72,7 @@ class RobomimicReader(Source):
         limits.check("demos", len(data), limits.EPISODES)
         steps: dict[str, int | None] = {}
         errors, others = {}, []
-        for name in natsort.natsorted(data):
+        for name in natsort.natsorted(hdf5.names(data)):
             try:
                 demo = hdf5.get(data, name)
                 if isinstance(demo, h5py.Dataset):
@@ -85,6 +87,7 @@ class RobomimicReader(Source):
         notes += [] if steps else ["it has no demos"]
         try:
             rate, robot = robomimic_file.rate_and_robot(data)
+            survey.action_kinds |= robomimic_file.action_kinds(data, stem) or {"unstated"}
         except Error:
             rate = robot = None
             notes.append("its attribute env_args is not JSON, so its rate and robot are unknown")
@@ -106,7 +109,7 @@ class RobomimicReader(Source):
                 columns = {field: _corrected(column, upside_down) for field, column in columns.items()}
             if (instruction := robomimic_file.instruction(data, demo)) is not None:
                 columns.setdefault("language_instruction", instruction)
-            for name in sorted(set(demo.attrs) - {"num_samples"}):
+            for name in sorted(set(demo.attrs) - {"num_samples"}, key=str):
                 if name in self._attributes:
                     columns[METADATA + free_name(name, self._attributes - {name})] = hdf5.scalar(demo, name)
                 else:
@@ -145,6 +148,7 @@ class _Survey:
 
     rates: set[float | None] = dataclasses.field(default_factory=set)
     robots: set[str | None] = dataclasses.field(default_factory=set)
+    action_kinds: set[str] = dataclasses.field(default_factory=set)
     state_shapes: set[tuple[int, ...]] = dataclasses.field(default_factory=set)
     attributes: set[tuple[str, type]] | None = None  # The scalars that every demo has, with one type.
 
@@ -152,8 +156,8 @@ class _Survey:
         states = hdf5.get(demo, "states")
         if isinstance(states, h5py.Dataset) and states.shape:
             self.state_shapes.add(states.shape[1:])
-        values = {name: hdf5.scalar(demo, name) for name in demo.attrs if name not in ("num_samples", "model_file")}
-        scalars = {(name, type(value)) for name, value in values.items() if value is not None}
+        values = {name: hdf5.scalar(demo, name) for name in {*demo.attrs} - {"num_samples", "model_file"}}
+        scalars = {(name, type(value)) for name, value in values.items() if value is not None and isinstance(name, str)}
         self.attributes = scalars if self.attributes is None else self.attributes & scalars
 
 
@@ -198,9 +202,8 @@ def _corrected(column: Any, upside_down: bool) -> Any:
         values = rows[:, ::-1] if flip else rows
     else:
         flip = upside_down and column.kind == "frames"
-
-        def values() -> Any:
-            return (frame[::-1] if flip else frame for frame, _ in itertools.pairwise(column.values()))
+        kept = column.values.without_last()
+        values = Counted(len(kept), lambda: (frame[::-1] for frame in kept)) if flip else kept
 
     dropped = f"{_SHIFTED}: the {'last' if is_observed else 'first'} row is dropped"
     conversions = [*column.conversions, dropped, *(["flipped top to bottom, to be upright"] if flip else [])]

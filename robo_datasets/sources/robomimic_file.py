@@ -1,5 +1,6 @@
 """What a robomimic file says of all its demos: their splits, the simulator's settings, and LIBERO's conventions."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,10 @@ from robo_datasets.sources.io import hdf5
 
 _LIBERO_HZ = 20.0
 _HELD_OUT = ("valid", "val", "eval", "test")  # A demo in several masks goes to the first of them, never to train.
+_ACTION_SIGNS = {
+    "delta": r'"control_delta": true|"input_type": "delta"|-IK-Rel-',
+    "absolute": r'"control_delta": false|"input_type": "absolute"|-IK-Abs-',
+}
 # robomimic's own filters, such as 20_percent_train and worse_okay, and what cannot name a split.
 _NO_SPLIT = re.compile(r"all|\d+_.*|(better|okay|worse)(_.*)?|.*_(train|valid)|.*[^\w-].*", re.DOTALL)
 
@@ -58,6 +63,15 @@ def rate_and_robot(data: h5py.Group) -> tuple[float | None, str | None]:
         case {"env_kwargs": {"robots": [_, *_] as robots}}:
             robot = ", ".join(map(str, robots))
     return rate, robot
+
+
+def action_kinds(data: h5py.Group, stem: str) -> set[str]:
+    """Reads "delta" or "absolute" from the settings of each of robosuite's controllers, or Isaac Lab's task name."""
+    if stem.endswith("_abs"):  # Diffusion Policy converts the actions, and leaves the settings as they were.
+        return {"absolute"}
+    settings = json.dumps(_json_attribute(data, "env_args"))
+    found = {kind for kind, sign in _ACTION_SIGNS.items() if re.search(sign, settings)}
+    return found or ({"delta"} if _is_from_libero(data) else set())
 
 
 def splits(root: h5py.File, demos: Sequence[str]) -> tuple[dict[str, str], list[str]]:

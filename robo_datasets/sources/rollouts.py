@@ -1,9 +1,8 @@
 """World Models rollouts: one npz file an episode, as hardmaru, zacwellmer or ctallec write them."""
 
+import dataclasses
 import functools
-import itertools
 import unicodedata
-from collections.abc import Iterator
 
 import numpy as np
 from upath import UPath
@@ -30,6 +29,7 @@ _SHIFTED = "moved one step earlier: this writer saves each frame after its actio
 class RolloutReader(Source):
     FORMAT = "rollouts"
     LOOKS_FOR = _FILES
+    OPTIONS = ("action_timing",)
     IS_WORLD_MODELS = False  # Whether the user has said so. Other tools use ctallec's names with the usual alignment.
 
     @classmethod
@@ -52,8 +52,9 @@ class RolloutReader(Source):
 
     def read_episode(self, episode: EpisodeRef) -> Episode:
         arrays = npz.arrays(episode.file)
-        is_shifted = "observations" in arrays
-        frames_key, action_key = ("observations", "actions") if is_shifted else ("obs", "action")
+        is_ctallec, timing = "observations" in arrays, self.options.action_timing
+        is_shifted = timing == "to" if timing else is_ctallec
+        frames_key, action_key = ("observations", "actions") if is_ctallec else ("obs", "action")
         if not {frames_key, action_key} <= arrays.keys():
             raise Error(f"{episode.file} is no rollout: it holds {listed(list(arrays)) or 'nothing'}. Give {_FILES}.")
         frames = arrays.pop(frames_key)
@@ -63,24 +64,22 @@ class RolloutReader(Source):
             raise Error(f"{frames_key!r} in {episode.file} is {list(frames.shape)}, not frames. Save [T, H, W, 3].")
         length = frames.shape[0]
         # ctallec draws 1,000 or 1,001 actions in advance, however long the episode.
-        if is_shifted and not self.IS_WORLD_MODELS and arrays["actions"].shape[:1] < (min(length + 1, 1000),):
+        if (
+            is_shifted
+            and not (timing or self.IS_WORLD_MODELS)
+            and arrays["actions"].shape[:1] < (min(length + 1, 1000),)
+        ):
             raise Error(
                 f"{episode.file} has the names of ctallec's rollouts, where a frame follows its action, but not their "
-                "surplus of actions. If it is one, build it as `car_racing --source PATH --name NAME`. If each action "
-                "follows its frame, name the arrays obs and action."
+                "surplus of actions. If it is one, build it as `car_racing --source PATH --name NAME`. Otherwise "
+                "give --action-timing from, if each action follows its frame, or name the arrays obs and action."
             )
         limits.check(f"steps in {episode.file}", length, limits.EPISODE_STEPS)
-        limits.check_frame(episode.file, frames.shape[1:])
-        limits.check(f"channels of {episode.file}", frames.shape[3], 4)
-
-        columns: dict[str, Column | LeftOut] = {
-            "observation/image": Column(
-                _all_but_last(frames.rows()) if is_shifted else frames.rows(),
-                kind="frames",
-                source_name=frames_key,
-                conversions=["the last frame is dropped: no recorded step follows it"] if is_shifted else [],
-            )
-        }
+        camera = npz.camera(frames, frames.rows, length)
+        if is_shifted:
+            dropped = [*camera.conversions, "the last frame is dropped: no recorded step follows it"]
+            camera = dataclasses.replace(camera, values=camera.values.without_last(), conversions=dropped)
+        columns: dict[str, Column | LeftOut] = {"observation/image": camera}
         for key, array in arrays.items():
             if key in _FIELDS:
                 if _FIELDS[key] in columns:
@@ -113,7 +112,9 @@ class WorldModelsReader(RolloutReader):
 
 def _read_column(array: npz.NpzArray, frames: npz.NpzArray, *, is_shifted: bool) -> np.ndarray:
     field, length, found = _FIELDS[array.name], frames.shape[0], (*array.shape, 0)[0]
-    has_surplus = is_shifted and field == "action"  # That writer draws a whole episode's actions in advance.
+    has_surplus = (
+        array.name == "actions" and frames.name == "observations"
+    )  # That writer draws a whole episode's actions in advance.
     if found < length or (found > length and not has_surplus):
         raise Error(
             f"{array.name!r} in {array.file} has {found} steps but {frames.name!r} has {length}. "
@@ -126,7 +127,3 @@ def _read_column(array: npz.NpzArray, frames: npz.NpzArray, *, is_shifted: bool)
     if values.shape[1] != 1 or (field == "is_terminal" and not np.isin(values, (0, 1)).all()):
         raise Error(f"{array.name!r} in {array.file} is not one {field} a step. Leave it out with --fields.")
     return values[:, 0].astype(bool) if field == "is_terminal" else values[:, 0]
-
-
-def _all_but_last(rows: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-    return (row for row, _ in itertools.pairwise(rows))

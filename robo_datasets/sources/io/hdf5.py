@@ -14,13 +14,14 @@ import numpy as np
 from upath import UPath
 
 from robo_datasets import files, limits
+from robo_datasets.editing.columns import frame_shape, is_camera
 from robo_datasets.editing.episode import Column, LeftOut
 from robo_datasets.errors import Error, SetupError
+from robo_datasets.sources.columns import Counted
 from robo_datasets.store.codecs import images
 
 _SLAB_BYTES = 4 << 20
 _PROBED_FILES = 16
-_SMALLEST_SIDE = 16  # Of a picture with no channels last. A smaller array is likelier a grid of sensors.
 
 
 def find(source: UPath) -> list[tuple[str, str, str]]:
@@ -66,21 +67,39 @@ def get(group: h5py.Group, path: str) -> Any:
         part = parts.pop(0)
         if part in ("", "."):
             continue
-        link = node.get(part, getlink=True) if isinstance(node, h5py.Group) else None
-        if link is None:
+        spellings = (part.encode(errors="surrogateescape"), part.encode("latin-1", "backslashreplace"))
+        links = node.id.links if isinstance(node, h5py.Group) else None
+        key = next(filter(links.exists, spellings), None) if links else None
+        if links is None or key is None:
             return None
-        if isinstance(link, h5py.HardLink):
-            node = node[part]
-        elif not isinstance(link, h5py.SoftLink):
-            raise _leads_out(f"{node.name.rstrip('/')}/{part}", "a link to another file")
+        if (kind := links.get_info(key).type) == h5py.h5l.TYPE_HARD:
+            node = node[key]
+        elif kind != h5py.h5l.TYPE_SOFT:
+            raise _leads_out(f"{_readable(node.name).rstrip('/')}/{part}", "a link to another file")
         elif (followed := followed + 1) > limits.NESTING:
             raise Error(f"the links at {path!r} form a cycle. Remove them.")
         else:
-            node = node.file if link.path.startswith("/") else node
-            parts = link.path.split("/") + parts
+            target = _readable(links.get_val(key))
+            node, parts = node.file if target.startswith("/") else node, target.split("/") + parts
     if isinstance(node, h5py.Dataset) and (node.is_virtual or node.external):
         raise _leads_out(node.name, "a virtual dataset" if node.is_virtual else "stored in another file")
     return node
+
+
+def names(group: h5py.Group) -> list[str]:
+    """Returns the names in a group, as `get` takes them."""
+    found = [*map(_readable, group)]
+    if len(set(found)) < len(found):
+        raise Error(f"{_readable(group.name)} has one name twice, in UTF-8 and in Latin-1. Rename one.")
+    return found
+
+
+def _readable(path: str | bytes) -> str:
+    """h5py gives bytes for a name that is not UTF-8. Each such part is read as Latin-1."""
+    if isinstance(path, str):
+        return path
+    parts = ((part, part.decode(errors="ignore")) for part in path.split(b"/"))
+    return "/".join(text if text.encode() == part else part.decode("latin-1") for part, text in parts)
 
 
 def _leads_out(name: str, what: str) -> Error:
@@ -104,7 +123,7 @@ def arrays(group: h5py.Group, *, skip: Collection[str] = ()) -> dict[str, h5py.D
         prefix, parent, above = pending.pop()
         visited += len(parent)
         limits.check(f"arrays and groups below {group.name}", visited, limits.FIELDS)
-        for name in parent:
+        for name in names(parent):
             if prefix + name in skip:
                 continue
             node = get(parent, name)
@@ -130,7 +149,7 @@ def scalar(node: h5py.HLObject, attribute: str) -> Any:
 def read(array: h5py.Dataset, selection: Any = ()) -> np.ndarray:
     """Reads numbers in this machine's byte order, or text as `str` objects. The whole array must be within limits."""
     limits.check(f"bytes in {array.name}", array.nbytes, limits.CHUNK_BYTES)
-    _check_readable(array)
+    check_readable(array)
     if h5py.check_string_dtype(array.dtype):
         return np.asarray(array.asstr("utf-8", "surrogateescape")[selection], object)
     return np.asarray(array[selection], array.dtype.newbyteorder("="))
@@ -138,7 +157,7 @@ def read(array: h5py.Dataset, selection: Any = ()) -> np.ndarray:
 
 def slabs(array: h5py.Dataset, *prefix: int) -> Iterator[np.ndarray]:
     """Yields `array[prefix]` a few rows at a time, in whole chunks so that none is decompressed twice."""
-    _check_readable(array)
+    check_readable(array)
     axis = len(prefix)
     unit = array.chunks[axis] if array.chunks else 1
     unit_bytes = min(unit, array.shape[axis]) * math.prod(array.shape[axis + 1 :]) * array.dtype.itemsize
@@ -148,7 +167,7 @@ def slabs(array: h5py.Dataset, *prefix: int) -> Iterator[np.ndarray]:
         yield array[(*prefix, slice(start, start + count))].astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _check_readable(array: h5py.Dataset) -> None:
+def check_readable(array: h5py.Dataset) -> None:
     if not array.chunks:
         return
     limits.check(
@@ -178,7 +197,7 @@ def column(location: str, array: h5py.Dataset, *, key: str, wanted: bool, padded
     """
     if not wanted:
         return Column(tuple, source_name=key)
-    shape, dtype, name = array.shape, array.dtype, array.name
+    shape, dtype, name = array.shape, array.dtype, _readable(array.name)
     if not shape or 0 in shape[1:]:
         return LeftOut("it holds no values for each step")
     limits.check(f"steps in {name}", shape[0], limits.EPISODE_STEPS)
@@ -188,32 +207,19 @@ def column(location: str, array: h5py.Dataset, *, key: str, wanted: bool, padded
         len(shape) == 1 and shape[0] and (is_text or is_ragged) and images.format_of(bytes(array[0]))
     ):
         _check_frames_written(array)
-        return Column(lambda: _encoded_frames(location, name), kind="encoded", source_name=key)
-    if frame := _frame_shape(array):
+        return Column(Counted(shape[0], lambda: _encoded_frames(location, name)), kind="encoded", source_name=key)
+    if is_camera(shape[1:], dtype) and (frame := frame_shape(shape[1:])):
         limits.check_frame(name, frame)
         _check_frames_written(array)
         channels_first = frame[:2] != shape[1:3]
         moved = ["channels moved from first to last"] if channels_first else []
-        return Column(
-            lambda: _frames(location, name, channels_first), kind="frames", source_name=key, conversions=moved
-        )
+        frames = Counted(shape[0], lambda: _frames(location, name, channels_first))
+        return Column(frames, kind="frames", source_name=key, conversions=moved)
     if not is_text and dtype.kind not in "biuf":
         return LeftOut(f"its type, {dtype}, is neither numbers nor text")
     limits.check(f"values in one step of {name}", math.prod(shape[1:]), limits.STEP_VALUES)
     warnings = [] if _is_written(array) else ["all or part of it was never written, and holds HDF5's fill value"]
     return Column(read(array), kind="tensor", source_name=key, warnings=warnings)
-
-
-def _frame_shape(array: h5py.Dataset) -> tuple[int, ...] | None:
-    """Returns [H, W, C] for an array of colour or depth pictures, and None for any other."""
-    match array.shape[1:] if array.dtype.name in ("uint8", "uint16") else ():
-        case (height, width, 1 | 3 | 4 as channels):
-            return height, width, channels
-        case (1 | 3 | 4 as channels, height, width) if min(height, width) >= _SMALLEST_SIDE:
-            return height, width, channels
-        case (height, width) if min(height, width) >= _SMALLEST_SIDE:
-            return height, width, 1
-    return None
 
 
 def _check_frames_written(array: h5py.Dataset) -> None:

@@ -4,13 +4,15 @@ import contextlib
 import dataclasses
 import math
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 import numpy as np
 
 from robo_datasets import files, limits
+from robo_datasets.editing.episode import Column
 from robo_datasets.errors import Error
+from robo_datasets.sources.columns import Counted, picture_shape
 from robo_datasets.sources.io.zips import open_zip, zip_faults
 
 
@@ -72,6 +74,20 @@ def arrays(file: str) -> dict[str, NpzArray]:
                     f"{name!r} in {file} is truncated: it is not the {list(shape)} that it claims. Copy it again."
                 )
     return found
+
+
+def camera(array: NpzArray, rows: Callable[[], Iterable[np.ndarray]], length: int) -> Column:
+    """Returns `length` rows like those of `array` as a camera, with its channels last."""
+    frame = picture_shape(array.shape[1:])
+    if frame is None:
+        raise Error(
+            f"{array.name!r} in {array.file} is {list(array.shape)}, not frames. Save [T, H, W, 1, 3 or 4 channels]."
+        )
+    limits.check_frame(array.file, frame)
+    if frame[:2] == array.shape[1:3]:
+        return Column(Counted(length, rows), kind="frames", source_name=array.name)
+    moved = Counted(length, lambda: (np.stack(list(row), axis=2) for row in rows()))
+    return Column(moved, kind="frames", source_name=array.name, conversions="channels moved from first to last")
 
 
 def _read_header(stream: IO[bytes], *, where: str) -> tuple[tuple[int, ...], bool, np.dtype]:

@@ -1,8 +1,10 @@
 """Reads rows of an untrusted zarr array (format 2 or 3), each chunk once, and never takes absence for zeros."""
 
+import hashlib
 import itertools
 import math
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,6 +20,7 @@ METADATA_FILES = (".zarray", "zarr.json")
 
 _METADATA_BYTES = 16 << 20
 _CHUNKS_ACROSS = 1 << 16  # That one row may be cut into.
+_LONG_CHUNK, _NARROW_ROW_BYTES = 512, 1024
 _SLAB_BYTES = 8 << 20  # Small chunks are decoded together, since each call into zarr costs a millisecond.
 
 
@@ -76,19 +79,36 @@ class ZarrArray:
         limits.check(f"chunks across one row of {self}", math.prod(self._grid), _CHUNKS_ACROSS)
         limits.check(f"bytes in one chunk of {self}", self._chunk_bytes * math.prod(self._grid), limits.CHUNK_BYTES)
 
-    def survey(self, entries: Mapping[str, str], bounds: np.ndarray) -> Iterator[tuple[str, str | None]]:
-        """Yields, for the rows between each two bounds, a fingerprint, and the error if a chunk of them is absent."""
+    def survey(self, entries: Mapping[str, str], bounds: np.ndarray) -> Iterator[tuple[str, str, str | None]]:
+        """Yields, for the rows between each two bounds, a fingerprint, another that stays as the array grows, and the
+        error if a chunk of them is absent.
+        """
         pattern = re.compile(rf"{re.escape(f'{self.key}/{self._prefix}')}(\d+)((?:{re.escape(self._separator)}\d+)*)")
         found = sorted((int(m[1]), m[2], mark) for key, mark in entries.items() if (m := pattern.fullmatch(key)))
         numbers = np.array([min(number, 2**62) for number, _, _ in found], np.int64)
         rows, own = self._chunks[0], entries[f"{self.key}/{self._metadata_file}"]
+        layout = repr(({**self._metadata, "shape": self.shape[1:]}, self.key))
+        # Growth rewrites the last chunk. Where that holds many episodes of a few numbers, their content tells more.
+        by_content = rows >= _LONG_CHUNK and self._chunk_bytes * math.prod(self._grid) <= rows * _NARROW_ROW_BYTES
         for start, stop in itertools.pairwise(bounds.tolist()):
             first, last = start // rows, -(-stop // rows)
             low, high = np.searchsorted(numbers, [first, last])
             absent = None
             if high - low < (last - first) * math.prod(self._grid) and not self._allow_missing:
                 absent = next((key for key in self._keys(first, last) if f"{self.key}/{key}" not in entries), None)
-            yield repr((own, found[low:high])), absent and self._absent(absent)
+            content = self._checksum(start, stop) if by_content and not absent else None
+            yield repr((own, found[low:high])), f"{layout}{content or found[low:high]}", absent and self._absent(absent)
+
+    def _checksum(self, start: int, stop: int) -> str | None:
+        digest = hashlib.sha256()
+        try:
+            for slab in self.slabs(start, stop):
+                digest.update(slab.tobytes() if slab.dtype.kind in "biuf" else repr(slab.tolist()).encode())
+        except Error as error:
+            if files.is_passing(error):
+                raise
+            return None  # Reading the episode will say why.
+        return digest.hexdigest()
 
     def read(self, start: int, stop: int) -> np.ndarray:
         limits.check(f"values in one step of {self}", math.prod(self.shape[1:]), limits.STEP_VALUES)
@@ -121,6 +141,8 @@ class ZarrArray:
                 chunks[key] = content
             elif not self._allow_missing:
                 raise Error(self._absent(key))
+        if sys.version_info < (3, 11) and not (is_fast and chunks):
+            raise SetupError(f"{self} takes zarr 3 to read, which needs Python 3.11. Build with a newer Python.")
         try:
             if is_fast and chunks:
                 return zarr_blosc.decode(self._metadata, next(iter(chunks.values())), vars(self._cache))

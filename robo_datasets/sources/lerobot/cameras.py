@@ -1,8 +1,10 @@
 """A camera's frames as a column: from a video, or from images inside the parquet file."""
 
+import contextlib
+import dataclasses
 import io
-from collections.abc import Iterator
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -10,6 +12,7 @@ import pyarrow as pa
 
 from robo_datasets import limits
 from robo_datasets.editing.episode import Column
+from robo_datasets.editing.frames import Frames, Reel
 from robo_datasets.errors import Error
 from robo_datasets.sources.io.parquet import Parquet
 from robo_datasets.sources.io.video import Video
@@ -40,19 +43,50 @@ class _DepthScale(msgspec.Struct):
         return np.rint(metres * 1000).astype(np.uint16)
 
 
-def video_column(video: Video, positions: range, key: str, feature: Feature) -> Column:
+@dataclasses.dataclass
+class _Part(Reel):
+    """An episode's frames, by their places in a file that may hold others."""
+
+    places: np.ndarray
+    fetch: Callable[[np.ndarray], Iterator[Any]]
+    kind: str
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def read(self, positions: np.ndarray) -> Iterator[Any]:
+        return self.fetch(self.places[positions])
+
+
+def _millimetres(feature: Feature, key: str) -> np.ndarray | None:
     details = feature.details
-    if video.bits <= 8 or not (video.is_gray or details.get("is_depth_map")):
+    if not all(name in details for name in _DepthScale.__struct_fields__):
+        return None
+    return convert(details, _DepthScale, where=f"the entry of {key!r} in info.json").millimetres()  # type: ignore[no-any-return]
+
+
+def depth_unit(feature: Feature) -> str | None:
+    """Returns the unit of a depth as we store it. A video's levels become millimetres, whatever the sensor gave."""
+    if feature.dtype != "video":
+        return unit if isinstance(unit := feature.details.get("depth_unit"), str) else None
+    with contextlib.suppress(Error):
+        return None if _millimetres(feature, "") is None else "mm"
+    return None
+
+
+def video_column(video: Video, positions: range, key: str, feature: Feature) -> Column:
+    places = np.array(positions)
+    if video.bits <= 8 or not (video.is_gray or feature.details.get("is_depth_map")):
         lossy = [f"{video.bits}-bit colour was reduced to 8 bits"] if video.bits > 8 else []
-        return Column(map(video.rgb, positions), kind="video", source_name=key, lossy=lossy)
-    levels, depths = map(video.levels, positions), None
-    if video.bits == _DEPTH_BITS and all(name in details for name in _DepthScale.__struct_fields__):
-        depths = convert(details, _DepthScale, where=f"the entry of {key!r} in info.json").millimetres()
+        return Column(Frames(video, key, chosen=places), kind="video", source_name=key, lossy=lossy)
+    levels = _Part(places, lambda chosen: map(video.levels, chosen.tolist()), "frames")
+    depths = _millimetres(feature, key) if video.bits == _DEPTH_BITS else None
     if depths is None:
         warning = f"holds the depth video's raw {video.bits}-bit levels: info.json gives no scale to millimetres"
         return Column(levels, kind="frames", source_name=key, warnings=[warning])
     conversion = "12-bit depth levels became whole millimetres, by the scale in info.json"
-    return Column(map(depths.take, levels), kind="frames", source_name=key, lossy=[conversion])
+    frames = _Part(places, lambda chosen: map(depths.take, levels.fetch(chosen)), "frames")
+    return Column(frames, kind="frames", source_name=key, lossy=[conversion], doc="Depth in mm.")
 
 
 def is_image(kind: pa.DataType) -> bool:
@@ -64,11 +98,13 @@ def image_column(table: Parquet, rows: np.ndarray, key: str) -> Column:
     """PNG and JPEG files are passed on as they are. Depth comes as TIFF, which TFDS cannot open."""
     where = f"{key!r} in {table.where}"
     first = next(_files(table, rows[:1], key))
+    stored = _Part(rows, lambda chosen: _files(table, chosen, key), "encoded")
     if images.format_of(first):
-        return Column(_files(table, rows, key), kind="encoded", source_name=key)
-    frames = (_decode(file, where) for file in _files(table, rows, key))
+        return Column(stored, kind="encoded", source_name=key)
+    frames = _Part(rows, lambda chosen: (_decode(file, where) for file in stored.fetch(chosen)), "frames")
     if _decode(first, where).dtype == np.float32:
-        return Column(map(images.encode_png, frames), kind="encoded", source_name=key, frame_dtype="float32")
+        floats = _Part(rows, lambda chosen: map(images.encode_png, frames.fetch(chosen)), "encoded")
+        return Column(floats, kind="encoded", source_name=key, frame_dtype="float32")
     return Column(frames, kind="frames", source_name=key)
 
 

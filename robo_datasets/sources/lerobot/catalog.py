@@ -2,7 +2,10 @@
 
 import collections
 import io
-from collections.abc import Collection, Iterator, Sequence
+import json
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -10,13 +13,17 @@ import msgspec
 from robo_datasets import files, limits
 from robo_datasets.errors import Error, counted, listed
 from robo_datasets.sources.io.parquet import Parquet, is_text
-from robo_datasets.sources.lerobot.clips import Claim, Clip, share_out
+from robo_datasets.sources.lerobot.clips import Claim, Clip, made_exclusive, share_out
 from robo_datasets.sources.lerobot.info import Info, convert, read_bytes
 from robo_datasets.sources.lerobot.repository import Repository
+from robo_datasets.store.tfds_folder import free_name
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 _Seconds = Annotated[float, msgspec.Meta(gt=-1e12, lt=1e12)]
 _CLIP_COLUMNS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
+_OWN_KEYS = re.compile(
+    r"episode_index|length|tasks|dataset_(from|to)_index|" r"(stats|data|videos|meta/episodes)(/.*)?|__index_level_0__|"
+)
 
 
 class Parts(NamedTuple):
@@ -26,10 +33,19 @@ class Parts(NamedTuple):
     next_rows: str | None  # Some v3 writers list a file's first episode under the file before it.
     tasks: tuple[str, ...]
     clips: tuple[Clip, ...]  # One for each video that is built.
+    extras: Mapping[str, Any] = {}  # What else its entry says.
+    own_fingerprint: str = ""
+
+    def __repr__(self) -> str:
+        """Manifests hold hashes of this text, so it never changes."""
+        return f"Parts(rows={self.rows!r}, next_rows={self.next_rows!r}, tasks={self.tasks!r}, clips={self.clips!r})"
 
     @property
     def paths(self) -> list[str]:
         return [self.rows, *(clip.path for clip in self.clips)]
+
+
+UNLISTED = Parts("", None, (), ())
 
 
 class Entry(NamedTuple):
@@ -49,10 +65,10 @@ class _Row(msgspec.Struct, gc=False):
 
 class _Task(msgspec.Struct):
     task_index: _Count
-    task: str
+    task: str | None
 
 
-def read_tasks(repository: Repository, present: Collection[str]) -> dict[int, str]:
+def read_tasks(repository: Repository, present: Collection[str]) -> dict[int, str | None]:
     """Returns each task's text by its number, which need not be its row. A dataset may have no table."""
     if (path := "meta/tasks.parquet") in present:
         table = Parquet(repository.open(path), where=repository.where(path))
@@ -66,7 +82,7 @@ def read_tasks(repository: Repository, present: Collection[str]) -> dict[int, st
         records = (record for record in _json_lines(repository, path))
     else:
         return {}
-    tasks: dict[int, str] = {}
+    tasks: dict[int, str | None] = {}
     for where, record in records:
         row = convert(record, _Task, where=where)
         if tasks.setdefault(row.task_index, row.task) != row.task:
@@ -76,30 +92,63 @@ def read_tasks(repository: Repository, present: Collection[str]) -> dict[int, st
 
 def read_entries(
     repository: Repository, info: Info, present: Collection[str], videos: Sequence[str], notes: list[str]
-) -> list[Entry]:
-    """Returns each episode once, in the order of `episode_index`, with the clips of `videos`."""
+) -> tuple[list[Entry], dict[int, dict[str, Any]]]:
+    """Returns each episode once, by `episode_index`, with the clips of `videos`, and what else the entries say."""
     rows: dict[int, _Row] = {}
     errors: dict[int, str] = {}
-    repeats = []
-    records = _v3_records(repository, present, videos) if info.shares_files else _v2_records(repository)
+    extras: dict[int, dict[str, Any]] = {}
+    repeats, faults = [], list[str]()
+    records = _v3_records(repository, present, videos, faults) if info.shares_files else _v2_records(repository)
     for where, record in records:
         row = convert(record, _Row, where=where)
         limits.check("episodes in the LeRobot metadata", len(rows), limits.EPISODES)
         first = rows.setdefault(row.episode_index, row)
+        if others := {key: value for key, value in record.items() if not _OWN_KEYS.fullmatch(key)}:
+            extras.setdefault(row.episode_index, others)
         if first != row:
             errors[row.episode_index] = f"{where} lists this episode again, differently. Keep the right entry."
         elif first is not row:
             repeats.append(row.episode_index)
     if repeats:
         notes.append(f"The metadata repeats episode {listed(repeats)}; each is built once.")
-    if info.total_episodes not in (None, len(rows)):
+    if info.total_episodes not in (None, len(rows)) and not faults:
         notes.append(f"info.json counts {counted(info.total_episodes or 0, 'episode')}, but {len(rows):,} are listed.")
     ordered = [rows[episode] for episode in sorted(rows)]
-    parts = _v3_parts(info, ordered, videos, errors) if info.shares_files else _v2_parts(info, ordered, videos)
-    return [
+    parts = _v3_parts(info, ordered, videos, errors, notes) if info.shares_files else _v2_parts(info, ordered, videos)
+    entries = [
         Entry(row.episode_index, row.length, part, errors.get(row.episode_index))
         for row, part in zip(ordered, parts, strict=True)
     ]
+    if faults:  # The episodes of a table that does not open are known only by their absence.
+        limits.check("episodes in info.json", total := info.total_episodes or 0, limits.EPISODES)
+        lost = [episode for episode in range(total) if episode not in rows] or [max(rows, default=-1) + 1]
+        entries += [Entry(episode, None, UNLISTED, faults[0]) for episode in lost]
+    return sorted(entries, key=lambda entry: entry.episode), extras
+
+
+def as_metadata(
+    entries: Mapping[int, Mapping[str, Any]], episodes: Sequence[int]
+) -> Iterator[tuple[str, list[Any], str]]:
+    """Yields each further key of the entries as a name, a scalar of one type for each episode, and what that took."""
+    keys = dict.fromkeys(key for entry in entries.values() for key in entry)
+    limits.check("keys in the episodes' entries", len(keys), limits.FIELDS)
+    names: set[str] = set()
+    for key in sorted(keys):
+        values = [entries.get(episode, {}).get(key) for episode in episodes]
+        kinds = {str if type(v) is int and abs(v) >= 2**63 else type(v) for v in values if v is not None}
+        changes = []
+        if kinds and kinds <= {int, float} and (float in kinds or None in values):
+            changes += ["NaN where the entry has none"] * (None in values)
+            values = [math.nan if value is None else float(value) for value in values]
+        elif None in values or kinds not in ({int}, {bool}):
+            changes += ["as JSON text"] * bool(kinds - {str}) + ["empty where the entry has none"] * (None in values)
+            values = ["" if v is None else v if isinstance(v, str) else _json(v) for v in values]
+        names.add(name := free_name(key.replace("/", "."), names))
+        yield name, values, ", ".join(changes)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _json_lines(repository: Repository, path: str) -> Iterator[tuple[str, Any]]:
@@ -117,21 +166,31 @@ def _json_lines(repository: Repository, path: str) -> Iterator[tuple[str, Any]]:
 def _v2_records(repository: Repository) -> Iterator[tuple[str, Any]]:
     for where, record in _json_lines(repository, "meta/episodes.jsonl"):
         if isinstance(record, dict):
-            record = {key: record[key] for key in ("episode_index", "length", "tasks") if key in record}
+            record = {key: value for key, value in record.items() if key not in ("data", "videos")}
         yield where, record
 
 
-def _v3_records(repository: Repository, present: Collection[str], videos: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def _v3_records(
+    repository: Repository, present: Collection[str], videos: Sequence[str], faults: list[str]
+) -> Iterator[tuple[str, Any]]:
     paths = sorted(path for path in present if path.startswith("meta/episodes/") and path.lower().endswith(".parquet"))
     if not paths:
         raise Error(f"{repository.where('meta/episodes')} holds no parquet file. Copy the whole meta folder.")
     clip_columns = [[f"videos/{video}/{column}" for column in _CLIP_COLUMNS] for video in videos]
     columns = ["episode_index", "length", "tasks", "data/chunk_index", "data/file_index"]
     for path in paths:
-        table = Parquet(repository.open(path), where=repository.where(path))
+        stream = repository.open(path)
+        try:
+            table = Parquet(stream, where=repository.where(path))
+        except Error as error:
+            if files.is_passing(error):
+                raise
+            faults.append(f"{error} If its recorder was killed, the episodes that it lists are lost.")
+            continue
+        others = [column for column in table.types if not _OWN_KEYS.fullmatch(column)]
         if absent := [column for column in columns if column != "tasks" and column not in table.types]:
             raise Error(f"{table.where} has no column {listed(absent)}. Write the metadata again.")
-        for record in table.records([*columns, *(column for clip in clip_columns for column in clip)]):
+        for record in table.records([*columns, *others, *(column for clip in clip_columns for column in clip)]):
             clips = ([record.get(column) for column in clip] for clip in clip_columns)
             record["data"] = record["data/chunk_index"], record["data/file_index"]
             record["videos"] = [None if None in clip else clip for clip in clips]
@@ -152,7 +211,9 @@ def _v2_parts(info: Info, rows: Sequence[_Row], videos: Sequence[str]) -> Iterat
         yield Parts(info.path(None, **place), None, _tasks(row), clips)
 
 
-def _v3_parts(info: Info, rows: Sequence[_Row], videos: Sequence[str], errors: dict[int, str]) -> Iterator[Parts]:
+def _v3_parts(
+    info: Info, rows: Sequence[_Row], videos: Sequence[str], errors: dict[int, str], notes: list[str]
+) -> Iterator[Parts]:
     cameras: list[dict[int, Clip]] = []
     for position, video in enumerate(videos):
         claims = collections.defaultdict(list)
@@ -162,6 +223,9 @@ def _v3_parts(info: Info, rows: Sequence[_Row], videos: Sequence[str], errors: d
             else:
                 path = info.path(video, episode=row.episode_index, chunk=clip[0], file=clip[1])
                 claims[path].append(Claim(clip[2], clip[3], row.episode_index, row.length or 0))
+        if inclusive := {path: ends for path, found in claims.items() if (ends := made_exclusive(found, info.fps))}:
+            claims.update(inclusive)
+            notes.append(f"The to_timestamp of {video!r} is its last frame's time, not the next's; that frame is kept.")
         shares = (share_out(path, file_claims, fps=info.fps) for path, file_claims in claims.items())
         cameras.append({episode: clip for share in shares for episode, clip in share.items()})
     for i, row in enumerate(rows):

@@ -2,16 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from robo_datasets.errors import Error, counted
+from robo_datasets.sources.columns import measured_rate, rates_differ
 from robo_datasets.sources.io.video import Video
 
 _OFF_FRAME = 1 / 3  # Of a frame. A start further than this from every frame shows that the times are not exact.
+_TRIM = "If the surplus comes last, as a discarded take does, keep the first frames with --trim-video"
 
 
 class Tiling(msgspec.Struct, frozen=True, gc=False):
@@ -41,14 +43,24 @@ class Claim(NamedTuple):
     rows: int
 
 
+def _is_tiled(claims: Sequence[Claim], fps: float, within: float) -> bool:
+    return all(abs((claim.stop_s - claim.start_s) * fps - claim.rows) < within for claim in claims) and all(
+        abs(after.start_s - before.stop_s) * fps < within for before, after in itertools.pairwise(claims)
+    )
+
+
+def made_exclusive(claims: Sequence[Claim], fps: float) -> list[Claim] | None:
+    """Returns a file's claims with each end one frame later, if every one of them ends on its own last frame."""
+    later = sorted(claim._replace(stop_s=claim.stop_s + 1 / fps) for claim in claims)
+    return later if _is_tiled(later, fps, 0.1) else None
+
+
 def share_out(path: str, claims: Sequence[Claim], *, fps: float) -> dict[int, Clip]:
     """Returns each episode's clip of one file. No clip reaches into the next, so no frame serves two episodes."""
     claims = sorted(claims)
     pairs = list(itertools.pairwise(claims))
     # Rounding moves a time by a part of a frame. A whole frame means that one is missing or surplus.
-    is_tiled = all(abs((claim.stop_s - claim.start_s) * fps - claim.rows) < 0.9 for claim in claims) and all(
-        abs(after.start_s - before.stop_s) * fps < 0.9 for before, after in pairs
-    )
+    is_tiled = _is_tiled(claims, fps, 0.9)
     lengths = [claim.rows for claim in claims]
     tiling = Tiling(sum(lengths), min(lengths), claims[-1].episode, lengths[-1]) if is_tiled else None
     stops = [min(before.stop_s, after.start_s) for before, after in pairs] + [claims[-1].stop_s]
@@ -61,20 +73,25 @@ def share_out(path: str, claims: Sequence[Claim], *, fps: float) -> dict[int, Cl
     }
 
 
-def locate(clip: Clip, video: Video, *, rows: int, camera: str) -> range:
-    """Returns the position of each row's frame. The rows' own timestamps play no part: they drift in real data."""
+def locate(clip: Clip, video: Video, *, rows: int, camera: str, trim: bool, has_unlisted: bool) -> range:
+    """Returns the positions of the episode's frames: one for each row, or with `trim` perhaps more.
+
+    The rows' own timestamps play no part: they drift in real data. `has_unlisted` says that entries were lost.
+    """
     frames, span = range(len(video)), ""
     if clip.start_s is not None and clip.stop_s is not None:
         if clip.tiling and clip.tiling.rows == len(video):
             return range(clip.rows_before, clip.rows_before + rows)
-        if not _fills_file(clip, video):
+        is_shared = clip.tiling and rows < clip.tiling.rows < len(video)
+        if not _fills_file(clip, video) or (is_shared and (trim or has_unlisted)):
             _check_on_frames(video, (clip.start_s, clip.oddest_start_s), camera)
             frames = range(_nearest(video.times, clip.start_s), _nearest(video.times, clip.stop_s))
             span = f" of its own between {clip.start_s:.3f} s and {clip.stop_s:.3f} s"
         elif clip.tiling and clip.tiling.rows != rows:
             raise _uneven(video, clip.tiling, camera)
-    if len(frames) != rows:
+    if len(frames) < rows or (len(frames) > rows and not trim):
         cause = "The file is cut short: copy it again" if video.is_cut_short else "Repair the episode"
+        cause = f"{_TRIM}; else repair the episode" if len(frames) > rows else cause
         raise Error(
             f"{video.where}: camera {camera!r} has {counted(len(frames), 'frame')}{span}, but the episode has "
             f"{counted(rows, 'row')}. {cause}, or leave the camera out with --fields."
@@ -82,13 +99,14 @@ def locate(clip: Clip, video: Video, *, rows: int, camera: str) -> range:
     return frames
 
 
-def oddities(clip: Clip, video: Video, positions: range) -> list[str]:
-    """Returns warnings about where the clip's frames were found."""
+def oddities(clip: Clip, video: Video, positions: range, fps: float) -> Iterator[str]:
+    """Yields warnings about where the clip's frames were found."""
+    if rates_differ(rate := measured_rate(video.times[positions.start : positions.stop]), fps):
+        yield f"the video plays at {rate:g} frames a second, but info.json says {fps:g}; a row has one frame"
     if clip.start_s is not None and _nearest(video.times, clip.start_s) != positions.start:
-        return ["from_timestamp points at another frame; the frames were counted off from the video's start"]
-    if clip.tiling and clip.tiling.rows < len(video):
-        return ["the video has frames that no listed episode uses; from_timestamp was trusted"]
-    return []
+        yield "from_timestamp points at another frame; the frames were counted off from the video's start"
+    elif clip.tiling and clip.tiling.rows < len(video):
+        yield "the video has frames that no listed episode uses; from_timestamp was trusted"
 
 
 def _check_on_frames(video: Video, starts: Sequence[float], camera: str) -> None:
@@ -124,11 +142,12 @@ def _fills_file(clip: Clip, video: Video) -> bool:
 def _uneven(video: Video, tiling: Tiling, camera: str) -> Error:
     """Nothing tells which episode lost or gained frames, and all those after it would be shifted."""
     left = max(tiling.last_rows + len(video) - tiling.rows, 0)
+    remedy = f"{_TRIM}; else repair" if len(video) > tiling.rows else "Repair"
     return Error(
         f"{video.where}: camera {camera!r} has {counted(len(video), 'frame')}, but the file's episodes have "
         f"{tiling.rows:,} rows. That leaves {counted(left, 'frame')} for the {tiling.last_rows:,} rows of episode "
-        f"{tiling.last_episode}, and the fault may lie in any episode before it. Repair the video, or leave the camera "
-        "out with --fields."
+        f"{tiling.last_episode}, and the fault may lie in any episode before it. {remedy} the video, or leave the "
+        "camera out with --fields."
     )
 
 

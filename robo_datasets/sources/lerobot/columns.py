@@ -53,7 +53,7 @@ def in_step_order(table: Parquet, rows: np.ndarray) -> tuple[np.ndarray, list[st
     return rows, ["frame_index skips or repeats numbers; rows and frames were paired in the order stored"]
 
 
-def instruction(table: Parquet, rows: np.ndarray, tasks: Mapping[int, str], own: Sequence[str]) -> Column | None:
+def instruction(table: Parquet, rows: np.ndarray, tasks: Mapping[int, str | None], own: Sequence[str]) -> Column | None:
     """Returns each step's task. `own` are those that the episode's entry lists."""
     real = [task for task in dict.fromkeys(own) if task not in _VERDICTS]
     advice = f"Correct the metadata, or leave {INSTRUCTION} out with --fields."
@@ -61,9 +61,11 @@ def instruction(table: Parquet, rows: np.ndarray, tasks: Mapping[int, str], own:
         numbers = table.numbers("task_index", rows).tolist()
         if unknown := sorted(set(numbers) - tasks.keys()):
             raise Error(f"{table.where} uses task_index {listed(unknown)}, which the table of tasks lacks. {advice}")
-        texts = [tasks[number] for number in numbers]
+        given, spare = [tasks[number] for number in numbers], real[0] if len(real) == 1 else ""
+        texts = [spare if text is None else text for text in given]
         if not set(texts).intersection(_VERDICTS):
-            return Column(np.array(texts, object), kind="tensor", source_name="task")
+            null = f"the task's text is null, so it is {'taken from the list of the episode' if spare else 'empty'}"
+            return Column(np.array(texts, object), kind="tensor", source_name="task", warnings=[null] * (None in given))
         if len(real) != 1 or not set(texts).issubset(_VERDICTS):
             warning = "the task is an annotation such as 'valid', not an instruction"
             return Column(np.array(texts, object), kind="tensor", source_name="task", warnings=[warning])

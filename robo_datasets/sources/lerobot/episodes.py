@@ -11,6 +11,7 @@ from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, counted
 from robo_datasets.options import Options
 from robo_datasets.retries import PerThread
+from robo_datasets.sources.columns import measured_rate, rates_differ
 from robo_datasets.sources.io.parquet import Parquet
 from robo_datasets.sources.io.video import Video
 from robo_datasets.sources.lerobot import cameras, clips, columns
@@ -18,6 +19,7 @@ from robo_datasets.sources.lerobot.catalog import Parts
 from robo_datasets.sources.lerobot.info import BOOKKEEPING, INSTRUCTION, Feature, Info
 from robo_datasets.sources.lerobot.repository import Repository
 from robo_datasets.sources.source import EpisodeRef
+from robo_datasets.store.fields import METADATA
 
 T = TypeVar("T")
 
@@ -28,9 +30,11 @@ class EpisodeReader:
 
     repository: Repository
     info: Info
-    tasks: Mapping[int, str]
+    tasks: Mapping[int, str | None]
     videos: Sequence[str]  # Those that are built, in the order of each episode's clips.
     options: Options
+    changes: Mapping[str, str]  # What it took to make a scalar of each further key of the entries.
+    has_unlisted: bool  # Whether a table of episodes was lost.
     _open_files: PerThread = dataclasses.field(default_factory=PerThread)
 
     def read(self, episode: EpisodeRef) -> Episode:
@@ -50,6 +54,9 @@ class EpisodeReader:
                 raise Error(f"{table.where} lacks the declared camera {field!r}. Leave it out with --fields.")
             else:
                 found[field] = LeftOut("info.json declares it, but the rows do not hold it")
+            found[field] = self._described(found[field], feature) if self.options.wants(field) else found[field]
+        for name, value in parts.extras.items():
+            found[METADATA + name] = Column(value, conversions=self.changes.get(name, ()))
         if not self.options.wants(INSTRUCTION):
             found[INSTRUCTION] = Column((), source_name="task")
         elif instruction := columns.instruction(table, rows, self.tasks, parts.tasks):
@@ -81,9 +88,28 @@ class EpisodeReader:
 
     def _camera(self, key: str, field: str, clip: clips.Clip, rows: int) -> Column:
         video = self._open(key, clip.path, Video)
-        positions = clips.locate(clip, video, rows=rows, camera=field)
-        column = cameras.video_column(video, positions, key, self.info.features[key])
-        return dataclasses.replace(column, warnings=[*column.warnings, *clips.oddities(clip, video, positions)])
+        trim = self.options.trim_video
+        positions = clips.locate(clip, video, rows=rows, camera=field, trim=trim, has_unlisted=self.has_unlisted)
+        column = cameras.video_column(video, positions[:rows], key, self.info.features[key])
+        cut = ["the video has more frames than the episode has rows; the first are kept (--trim-video)"]
+        warnings = [*column.warnings, *clips.oddities(clip, video, positions, self.info.fps)]
+        return dataclasses.replace(column, warnings=warnings + cut * (len(positions) > rows))
+
+    def _described(self, column: Column | LeftOut, feature: Feature) -> Column | LeftOut:
+        """Adds a depth's unit, and a clock's disagreement with the declared rate."""
+        if isinstance(column, LeftOut):
+            return column
+        if feature.dtype != "video" and (unit := cameras.depth_unit(feature)):
+            said = [
+                *column.conversions,
+                f"depth is kept in {unit}, as info.json gives it; a depth video would be in mm",
+            ]
+            return dataclasses.replace(column, doc=f"Depth in {unit}.", conversions=said)
+        is_clock = column.source_name == "timestamp" and isinstance(column.values, np.ndarray)
+        if is_clock and rates_differ(rate := measured_rate(column.values), self.info.fps):
+            warning = f"it runs at {rate:g} Hz, but info.json says {self.info.fps:g}; --source-rate sets the rate"
+            return dataclasses.replace(column, warnings=[warning])
+        return column
 
     def _with_warnings(self, found: dict[str, Any], warnings: list[str]) -> Episode:
         """Hangs warnings about the rows as a whole on one column that is built, the action if possible."""

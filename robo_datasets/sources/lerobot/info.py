@@ -110,7 +110,13 @@ class Info(msgspec.Struct):
 def read_info(repository: Repository) -> Info:
     where = repository.where(PATH)
     found = files.parse_json(read_bytes(repository, PATH), where=where)
-    version = found.get("codebase_version") if isinstance(found, dict) else None
+    found = {key: value for key, value in found.items() if value is not None} if isinstance(found, dict) else {}
+    if "lance" in str(found.get("storage_format")).lower():
+        raise Error(
+            f"{where} gives the storage_format {found['storage_format']!r}, and Lance tables cannot be read. "
+            "Build from the dataset's copy in parquet and MP4."
+        )
+    version = found.get("codebase_version")
     if not re.fullmatch(r"v?(2\.[01]|3\.0)(\.\d+)?", str(version)):
         raise Error(f"{where} has codebase_version {version!r}. Convert it with LeRobot to v2.0, v2.1 or v3.0.")
     info = convert(found, Info, where=where)

@@ -1,10 +1,12 @@
 """Turns the metadata into episode references, and tells from the file listing what a partial copy lacks."""
 
+import collections
 import hashlib
 import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from robo_datasets.errors import Error, listed
 from robo_datasets.selection import EpisodeRanges
@@ -22,29 +24,46 @@ def references(
     entries: Sequence[Entry],
     *,
     present: Mapping[str, str],
-    tasks: Mapping[int, str],
+    tasks: Mapping[int, str | None],
     videos: Sequence[str],
+    extras: Mapping[str, Sequence[Any]],
+    sides: Sequence[str] | None,
 ) -> list[EpisodeRef]:
-    """An episode's fingerprint covers its own files and entry, the features and the tasks, but no totals."""
+    """An episode's fingerprint covers its own files and entry, the features and the tasks, but no totals.
+
+    Its own fingerprint leaves out the tasks that its entry does not name. `extras` and `sides` follow `entries`.
+    """
+    layout = _digest(info.fps, info.features)
+    numbers = collections.defaultdict(list)
+    for number, text in sorted(tasks.items()):
+        numbers[text].append(number)
     shared = hashlib.sha256(repr((info.fps, info.features, sorted(tasks.items()))).encode()).hexdigest()
     unlisted = repository.unlisted_fingerprint()
     missing = {} if unlisted else _missing(repository, info, entries, present, videos)
     splits = _splits(info, repository.where(PATH))
     found = []
-    for episode, length, parts, error in entries:
+    for position, (episode, length, parts, error) in enumerate(entries):
         marks = [present.get(path, unlisted) for path in [*parts.paths, parts.next_rows] if path]
+        said = {name: values[position] for name, values in extras.items()}
+        marks += [repr(said)] if said else []
+        own_tasks = [numbers.get(text) for text in parts.tasks]
+        own = _digest(layout, own_tasks if own_tasks and all(own_tasks) else shared, length, parts, marks)
         found.append(
             EpisodeRef(
                 id=f"episode_{episode:06d}",
-                location=parts,
-                split=next((name for name, span in splits if episode in span), None),
+                location=parts._replace(extras=said, own_fingerprint=own),
+                split=sides[position] if sides else next((name for name, span in splits if episode in span), None),
                 steps=length,
-                fingerprint=hashlib.sha256(repr((shared, length, parts, marks)).encode()).hexdigest()[:32],
+                fingerprint=_digest(shared, length, parts, marks),
                 index=episode,
                 error=error or missing.get(episode),
             )
         )
     return found
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def unclaimed(entries: Sequence[Entry], present: Mapping[str, str], info: Info) -> list[str]:

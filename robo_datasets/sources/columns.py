@@ -1,0 +1,65 @@
+"""What the readers share in making columns."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from robo_datasets.editing.columns import frame_shape
+from robo_datasets.sources.source import Source
+from robo_datasets.store.fields import METADATA
+
+LAST_DROPPED = "the last row is dropped: no recorded action follows it"
+TIMINGS = {
+    "to": "moved one step earlier: a row's action is taken to have led to its observation (--action-timing to)",
+    "from": "kept in its row: a row's action is taken to follow its observation (--action-timing from)",
+}
+_RATE_TOLERANCE = 0.03
+
+
+@dataclasses.dataclass(frozen=True)
+class Counted:
+    """Frames that come as a stream and whose number is known, so that the build need not count them."""
+
+    length: int
+    frames: Callable[[], Iterable[Any]]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.frames())
+
+    def without_last(self) -> "Counted":
+        """The last is still read, since a file's checksum comes after it."""
+        return Counted(self.length - 1, lambda: (frame for frame, _ in itertools.pairwise(self)))
+
+
+def picture_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """As `frame_shape`, for steps that are known to be pictures: small ones too may have their channels first."""
+    return frame_shape(shape) or (frame_shape((*shape[1:], shape[0])) if len(shape) == 3 else None)
+
+
+def measured_rate(times: np.ndarray) -> float | None:
+    """Returns the usual steps a second of a clock in s, ms, us or ns, or None if it is no clock."""
+    if times.dtype.kind not in "iuf" or times.size != len(times) or len(times) < 2:
+        return None
+    step = float(np.median(np.diff(times.ravel().astype(float))))
+    rates = (unit / step for unit in (1, 1e3, 1e6, 1e9) if step > 0 and step != 1)  # Steps of 1 only number the rows.
+    rate = next((rate for rate in rates if 0.9 <= rate < 900), None)
+    return rate and float(round(rate) if abs(rate - round(rate)) < rate / 100 else f"{rate:.3g}")
+
+
+def rates_differ(one: float | None, other: float | None) -> bool:
+    return bool(one and other and abs(one / other - 1) > _RATE_TOLERANCE)
+
+
+def has_room_for(source: Source, field: str) -> bool:
+    """Tells whether to hand over an optional field: not where it is to match a dataset that was built without it."""
+    stored = source._stored
+    if stored is None or source.options.transform:
+        return True
+    names = [*(each.name for each in stored.fields), *(METADATA + each.name for each in stored.metadata_fields)]
+    return source.options.renamed(field) in names
