@@ -1,0 +1,236 @@
+"""Reads the npz replay of Dreamer and DrQ-v2, where T transitions take T + 1 rows, and a reward is that of arriving.
+
+TIME-ID-LENGTH.npz             DreamerV2 and the torch port: an episode. A row's action led to its observation.
+TIME_INDEX_LENGTH.npz          DrQ-v2: the same, with the latest frames stacked along the channels.
+TIME-ID-SUCCESSOR-LENGTH.npz   DreamerV3: a chunk of one worker's rows. An action is taken from its observation.
+"""
+
+import dataclasses
+import functools
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from upath import UPath
+
+from robo_datasets import files, limits, progress
+from robo_datasets.editing.columns import is_camera
+from robo_datasets.editing.episode import Column, Episode, LeftOut
+from robo_datasets.errors import Error, SetupError, counted, listed
+from robo_datasets.retries import PerThread
+from robo_datasets.sources.columns import LAST_DROPPED, TIMINGS
+from robo_datasets.sources.io import npz
+from robo_datasets.sources.source import EpisodeRef, Source
+
+_EPISODE = re.compile(r"(.*/)?\d{8}T\d{6}(-\w+-|_\d+_)\d+\.npz", re.IGNORECASE)
+_CHUNK = re.compile(r"(?P<folder>(.*/)?)\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<rows>\d+)\.npz", re.IGNORECASE)
+_WITH_ACTION = ("action", "logprob")
+_OUTCOMES = ("reward", "discount", "is_terminal")
+_AGENT = re.compile(r"stepid|id|consec|reset|(dyn|enc|dec)/.*")
+_PROBED_FILES = 16
+
+
+class _Piece(NamedTuple):
+    """Rows of a chunk."""
+
+    file: str
+    start: int
+    stop: int
+
+
+class DreamerReader(Source):
+    FORMAT = "dreamer"
+    LOOKS_FOR = ".npz files with action, reward and is_first or discount (Dreamer's replay, DrQ-v2's)"
+    OPTIONS = ("action_timing",)
+
+    @classmethod
+    def matches(cls, source: UPath) -> bool:
+        found = files.find(source, ".npz")[:_PROBED_FILES]
+        for name, location, _ in found:
+            try:
+                keys = npz.arrays(location).keys()
+            except Error as error:
+                if files.is_passing(error):
+                    raise
+                continue
+            is_named = _EPISODE.fullmatch(name) or _CHUNK.fullmatch(name)
+            is_rollout = keys & {"obs", "observations"} and not is_named
+            return bool({"action", "reward"} <= keys and keys & {"is_first", "discount"} and not is_rollout)
+        return any(_EPISODE.fullmatch(name) or _CHUNK.fullmatch(name) for name, _, _ in found)
+
+    def list_episodes(self, source: UPath) -> list[EpisodeRef]:
+        self._chunks = PerThread()
+        found = [(unicodedata.normalize("NFC", name), *rest) for name, *rest in files.find(source, ".npz")]
+        episodes = [
+            EpisodeRef(name[:-4], file, fingerprint=mark) for name, file, mark in found if not _CHUNK.fullmatch(name)
+        ]
+        if not self.options.action_timing and (
+            odd := [ref for ref in episodes if not _EPISODE.fullmatch(ref.id + ".npz")]
+        ):
+            raise SetupError(
+                f"{odd[0].file} has Dreamer's arrays, but its name does not tell which Dreamer wrote it. Give "
+                "--action-timing to if a row's action led to its observation (the first is then zero), or else from."
+            )
+        return episodes + self._cut([(name, file, mark) for name, file, mark in found if _CHUNK.fullmatch(name)])
+
+    def _cut(self, found: Sequence[tuple[str, str, str]]) -> list[EpisodeRef]:
+        """Follows each worker's chain of chunks, and cuts it at `is_first`."""
+        chunks = {}
+        for name, file, mark in found:  # A chunk that was saved again as it grew comes last at its longest.
+            match: Any = _CHUNK.fullmatch(name)
+            key, rows = match["folder"] + match["id"], int(match["rows"])
+            if key not in chunks or rows > chunks[key][0]:
+                chunks[key] = rows, match["folder"] + match["successor"], file, mark
+        marks = {file: mark for _, file, mark in found}
+        followed = {successor for _, successor, _, _ in chunks.values()}
+        ordered = []
+        for key in sorted(chunks, key=followed.__contains__):
+            previous = None
+            while key in chunks:
+                ordered.append((key, previous is not None, previous := chunks.pop(key)))
+                key = previous[1]
+
+        episodes, unused = [], 0
+        name, pieces = "", list[_Piece]()  # The episode in hand.
+
+        def close(*, is_whole: bool) -> None:
+            nonlocal unused
+            rows = sum(piece.stop - piece.start for piece in pieces)
+            if is_whole and name and rows > 1:
+                mark = " ".join(marks[piece.file] for piece in pieces)
+                episodes.append(EpisodeRef(name, (pieces[0].file, *pieces), steps=rows - 1, fingerprint=mark))
+            else:
+                unused += rows
+            pieces.clear()
+
+        for key, follows, (rows, _, file, mark) in progress.bar(
+            "Listing", total=len(ordered), unit="files", over=ordered
+        ):
+            try:
+                firsts, lasts = _flags(file, rows)
+            except Error as error:
+                if files.is_passing(error):
+                    raise
+                episodes.append(EpisodeRef(key, file, fingerprint=mark, error=str(error)))
+                follows, firsts, lasts, rows = False, np.zeros(0, bool), np.zeros(0, bool), 0
+            if not follows:
+                close(is_whole=False)
+                name = ""
+            cuts = sorted({0, rows, *np.flatnonzero(firsts).tolist(), *(np.flatnonzero(lasts) + 1).tolist()})
+            for start, stop in itertools.pairwise(cuts):
+                if firsts[start]:
+                    close(is_whole=True)
+                    name = f"{key}/{start}"
+                pieces.append(_Piece(file, start, stop))
+                if lasts[stop - 1]:
+                    close(is_whole=True)
+                    name = ""
+        close(is_whole=False)
+        if unused:
+            self.facts.notes.append(f"Left out {counted(unused, 'row')} of episodes whose start or end is in no chunk.")
+        return sorted(episodes, key=lambda ref: ref.file)  # By time, so that new ones come last.
+
+    def read_episode(self, episode: EpisodeRef) -> Episode:
+        pieces = episode.location[1:] if isinstance(episode.location, tuple) else ()
+        arrays = npz.arrays(episode.file)
+        if "action" not in arrays or not arrays["action"].shape:
+            raise Error(f"{episode.file} has no actions: it holds {listed(list(arrays)) or 'nothing'}. Remove it.")
+        stored = arrays["action"].shape[0]
+        length = sum(piece.stop - piece.start for piece in pieces) or stored
+        limits.check(f"steps in {episode.file}", length, limits.EPISODE_STEPS)
+        if length < 2:
+            raise Error(f"{episode.file} has no steps. Remove it from the source.")
+
+        def rows(key: str) -> Iterator[np.ndarray]:
+            return (row for piece in pieces for row in self._rows(piece, key)) if pieces else arrays[key].rows()
+
+        def read(key: str, later: bool) -> np.ndarray:
+            values = np.concatenate([self._rows(piece, key) for piece in pieces]) if pieces else arrays[key].read()
+            values = values[1:] if later else values[:-1]
+            values = values[:, 0] if key in _OUTCOMES and values.shape[1:] == (1,) else values
+            return values.astype(bool) if key == "is_terminal" else values
+
+        timing = self.options.action_timing or ("from" if pieces else "to")
+        columns: dict[str, Any] = {}
+        for key, array in arrays.items():
+            if array.shape[:1] != (stored,):
+                if key in _OUTCOMES or is_camera(array.shape[1:], array.dtype):
+                    raise Error(
+                        f"{key!r} in {episode.file} is {list(array.shape)} for {stored} actions. Remove the file."
+                    )
+                columns[f"{key}.npy"] = LeftOut("it does not have a row for each step")
+            elif _AGENT.fullmatch(key):
+                columns[f"{key}.npy"] = LeftOut("it is the agent's own state")
+            elif key in _WITH_ACTION or key in _OUTCOMES:
+                said = (
+                    TIMINGS[timing] if key in _WITH_ACTION else "moved one step earlier, to the action that earned it"
+                )
+                values = functools.partial(read, key, key in _OUTCOMES or timing == "to")
+                columns[key] = Column(values, kind="tensor", source_name=key, conversions=said)
+            elif key not in ("is_first", "is_last"):
+                column = _camera(array, functools.partial(rows, key), length)
+                name = key if key != "observation" else "image" if column else "state"
+                name = key if name != key and name in arrays else name
+                columns[f"observation/{name}"] = column or Column(
+                    functools.partial(read, key, False), kind="tensor", source_name=key, conversions=LAST_DROPPED
+                )
+        if "is_first" in arrays and not pieces and read("is_first", True).any():
+            raise Error(f"{episode.file} has is_first after its first row, so it holds several episodes. Split it.")
+        if "discount" in columns and "is_terminal" not in columns:
+            columns["is_terminal"] = Column(lambda: read("discount", True) == 0, conversions="true where discount is 0")
+        if self.options.wants("action"):
+            first, last = read("action", False)[0], read("action", True)[-1]
+            unused, other = (first, last) if timing == "to" else (last, first)
+            if np.nan_to_num(unused).any():
+                hint = "" if np.nan_to_num(other).any() else ", unlike the one at the other end: check --action-timing"
+                warning = f"the dropped row's action, which should be padding, is not zero{hint}"
+                columns["action"] = dataclasses.replace(columns["action"], warnings=warning)
+        return columns
+
+    def _rows(self, piece: _Piece, key: str) -> np.ndarray:
+        """A chunk is compressed whole and holds many episodes, so each thread keeps its latest of each array."""
+        kept = vars(self._chunks).setdefault("arrays", {})
+        if kept.get(key, ("",))[0] != piece.file:
+            array = npz.arrays(piece.file).get(key)
+            if array is None or array.shape[:1] < (piece.stop,):
+                raise Error(f"{piece.file} lacks rows of {key!r}. Copy it again.")
+            kept[key] = piece.file, array.read()
+        values: np.ndarray = kept[key][1][piece.start : piece.stop]
+        return values
+
+
+def _flags(file: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    arrays = npz.arrays(file)
+    flags = [arrays[key].read().ravel()[:rows].astype(bool) for key in ("is_first", "is_last") if key in arrays]
+    if "is_first" not in arrays or any(len(each) < rows for each in flags):
+        raise Error(f"{file} lacks is_first for the {counted(rows, 'row')} that its name gives. Copy it again.")
+    return flags[0], flags[1] if len(flags) > 1 else np.zeros(rows, bool)
+
+
+def _camera(array: npz.NpzArray, rows: Any, length: int) -> Column | None:
+    """Returns a camera without its last frame, or None for another array. Of stacked frames, the newest is kept."""
+    shape, said = array.shape[1:], [LAST_DROPPED]
+    if not is_camera(shape, array.dtype):
+        if len(shape) != 3 or shape[0] % 3 or not is_camera((3, *shape[1:]), array.dtype):
+            return None
+        limits.check_frame(array.file, shape[1:])
+        head = rows()
+        if not np.array_equal(next(head)[3:], next(head)[:-3]):  # Several views, say, and not one view's history.
+            return None
+        said.append(f"of {shape[0] // 3} stacked frames the newest is kept: the others repeat earlier steps")
+        array, rows = dataclasses.replace(array, shape=(length, 3, *shape[1:])), functools.partial(_newest, rows, array)
+    column = npz.camera(array, rows, length)
+    return dataclasses.replace(column, values=column.values.without_last(), conversions=[*column.conversions, *said])
+
+
+def _newest(rows: Any, array: npz.NpzArray) -> Iterator[np.ndarray]:
+    before = None
+    for step, row in enumerate(rows()):
+        if before is not None and not np.array_equal(before[3:], row[:-3]):
+            raise Error(
+                f"row {step} of {array.name!r} in {array.file} does not go on from the row before. Remove the file."
+            )
+        yield (before := row)[-3:]

@@ -1,0 +1,150 @@
+"""Dreamer's, DrQ-v2's and Minari's layouts. The observation of step t is t, its action 100 + t, and its reward 200 + t."""
+
+import io
+import json
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pytest
+from imported import Built
+from PIL import Image
+
+import robo_datasets as rd
+
+TIME = "20240101T120000"
+
+
+def frames(numbers):
+    return np.uint8(numbers)[:, None, None, None] + np.zeros((32, 32, 3), np.uint8)
+
+
+def rows(steps, timing):
+    t, actions = np.arange(steps + 1), 100 + np.arange(steps, dtype="f")
+    return {
+        "image": frames(t),
+        "vector": t[:, None].astype("f"),
+        "action": (np.r_[0, actions] if timing == "to" else np.r_[actions, 0])[:, None].astype("f"),
+        "reward": np.r_[0, actions + 100].astype("f"),
+        "is_first": t == 0,
+        "is_last": t == steps,
+        "is_terminal": t == steps,
+    }
+
+
+def check(built, lengths):
+    assert len(built.dataset) == len(lengths)
+    for episode, steps in enumerate(lengths):
+        t = np.arange(steps)
+        expected = {"action": t + 100, "reward": t + 200, "is_terminal": t == steps - 1, "is_last": t == steps - 1}
+        for name, values in expected.items():
+            assert built.dataset.read(episode, name).ravel().tolist() == values.tolist(), name
+        np.testing.assert_array_equal(built.dataset.read(episode, "observation/image"), frames(t))
+
+
+@pytest.mark.parametrize(
+    ("name", "timing", "given"),
+    [(f"{TIME}-ab12-4", "to", None), (f"{TIME}-ab12-4", "from", "from"), ("renamed", "to", "to")],
+)
+def test_an_episode_file_is_shifted_as_its_name_or_the_user_says(tmp_path, name, timing, given):
+    np.savez_compressed(tmp_path / f"{name}.npz", **rows(4, timing))
+    built = Built(tmp_path / f"{name}.npz", tmp_path / "data", action_timing=given)
+    check(built, [4])
+    assert built.dataset.read(0, "observation/vector").ravel().tolist() == [0, 1, 2, 3]
+    assert f"--action-timing {timing}" in built.report
+    assert "not zero" not in built.report
+
+
+def test_a_timing_that_is_unknown_is_asked_for_and_one_that_the_data_denies_is_reported(tmp_path):
+    np.savez(tmp_path / "renamed.npz", **rows(4, "from"))
+    with pytest.raises(rd.Error, match="action_timing"):
+        Built(tmp_path / "renamed.npz", tmp_path / "data")
+    assert "unlike the one at the other end" in Built(tmp_path, tmp_path / "data", action_timing="to").report
+
+
+def test_chunks_are_joined_by_successor_and_cut_into_episodes(tmp_path):
+    for second, (ids, lengths) in enumerate({"zyxw": (3, 2, 9, 5), "abcd": (2, 4, 7)}.items()):
+        parts = [rows(steps, "from") for steps in lengths]
+        chain = {key: np.concatenate([part[key] for part in parts])[1:-1] for key in parts[0]}  # Both ends are cut.
+        for i, start in enumerate(range(0, len(chain["action"]), 6)):
+            chunk = {key: values[start : start + 6] for key, values in chain.items()}
+            name = f"{TIME}F{second}{i}-{ids[i]}-{ids[i + 1 : i + 2] or '000'}-{len(chunk['action'])}.npz"
+            np.savez(tmp_path / name, **chunk, stepid=np.zeros((len(chunk["action"]), 20), np.uint8))
+    built = Built(tmp_path, tmp_path / "data")
+    assert list(built.splits) == ["z/3", "y/0", "a/2"]
+    check(built, [2, 9, 4])
+    assert "Left out 17 rows" in built.report
+
+
+def test_of_drq_s_stacked_frames_the_newest_is_kept(tmp_path):
+    arrays = rows(4, "to")
+    stack = [np.moveaxis(frames(np.maximum(np.arange(5) - age, 0)), 3, 1) for age in (2, 1, 0)]
+    flat = {"reward": arrays["reward"][:, None], "discount": np.float32([[1], [1], [1], [1], [0]])}
+    np.savez(tmp_path / f"{TIME}_0_4.npz", observation=np.concatenate(stack, 1), action=arrays["action"], **flat)
+    check(Built(tmp_path, tmp_path / "data"), [4])
+
+
+def test_real_drq_equals_its_arrays(tmp_path, recordings):
+    file = min((recordings / "npz/drq-hammer").glob("*.npz"))
+    dataset, arrays = Built(file.parent, tmp_path, episodes="0").dataset, np.load(file)
+    np.testing.assert_array_equal(
+        dataset.read(0, "observation/image"), np.moveaxis(arrays["observation"][:-1, 6:], 1, 3)
+    )
+    np.testing.assert_array_equal(dataset.read(0, "action"), arrays["action"][1:])
+    np.testing.assert_array_equal(dataset.read(0, "reward"), arrays["reward"][1:, 0])
+
+
+@pytest.mark.parametrize(
+    ("names", "timing", "shift"), [(("obs", "action"), "to", 1), (("observations", "actions"), "from", 0)]
+)
+def test_the_timing_of_rollouts_can_be_overruled(tmp_path, names, timing, shift):
+    np.savez(tmp_path / "0.npz", **dict(zip(names, [frames(range(4)), np.arange(4.0)[:, None]], strict=True)))
+    dataset = Built(tmp_path, tmp_path / "data", action_timing=timing).dataset
+    assert dataset.read(0, "action").ravel().tolist() == [*range(shift, 4)]
+    np.testing.assert_array_equal(dataset.read(0, "observation/image"), frames(range(4 - shift)))
+
+
+def jpeg(frame):
+    Image.fromarray(frame).save(stream := io.BytesIO(), "JPEG", quality=100)
+    return stream.getvalue()
+
+
+def write_minari(folder, layout, lengths):
+    folder.mkdir(parents=True)
+    spaces = {"image": {"type": "Box", "shape": [32, 32, 3]}, "pose": {"type": "Box", "shape": [1, 2]}}
+    info = {"observation_space": {"type": "Dict", "subspaces": spaces}, "action_space": {"type": "Box", "shape": [1]}}
+    info = {key: json.dumps(space) for key, space in info.items()} | {"total_episodes": len(lengths)}
+    (folder / "metadata.json").write_text(json.dumps(info))
+    for number, steps in enumerate(lengths):
+        arrays, files = rows(steps, "from"), [*map(jpeg, frames(range(steps + 1)))]
+        pose = np.arange(2 * steps + 2, dtype="f")
+        padded = {"rewards": np.roll(arrays["reward"], -1), "terminations": np.roll(arrays["is_terminal"], -1)}
+        if layout == "arrow":
+            lists = pa.FixedSizeListArray.from_arrays
+            seen = pa.StructArray.from_arrays([pa.array(files), lists(pose, 2)], ["image", "pose"])
+            table = pa.table({"observations": seen, "actions": lists(arrays["action"].ravel(), 1), **padded})
+            (folder / str(number)).mkdir()
+            with pa.ipc.new_file(str(folder / f"{number}/part-0.arrow"), table.schema) as writer:
+                writer.write(table)
+            continue
+        with h5py.File(folder / "main_data.hdf5", "a") as root:
+            group = root.create_group(f"episode_{number}")
+            group.update({key: values[:-1] for key, values in {**padded, "actions": arrays["action"]}.items()})
+            group["observations/pose"] = pose.reshape(-1, 1, 2)
+            data = [np.frombuffer(file, np.uint8) for file in files]
+            kind = h5py.vlen_dtype(np.uint8) if len({*map(len, files)}) > 1 else None
+            group.create_dataset("observations/image", data=data, dtype=kind)
+
+
+@pytest.mark.parametrize("layout", ["hdf5", "arrow"])
+def test_minari_loses_its_last_observation_and_keeps_its_jpegs(tmp_path, layout):
+    lengths = [70, 1, *[2] * 8, 3]
+    write_minari(tmp_path / "space/name-v0/data", layout, lengths)
+    built = Built(tmp_path / "space", tmp_path / "data")
+    check(built, lengths)
+    assert built.dataset.read_encoded(10, "observation/image") == [*map(jpeg, frames(range(3)))]
+    assert built.dataset.read(10, "observation/pose").tolist() == [[[0, 1]], [[2, 3]], [[4, 5]]]
+
+    late = Built(tmp_path / "space", tmp_path / "late", action_timing="to", episodes="10").dataset
+    assert late.read(0, "action").ravel().tolist() == [101, 102]
+    np.testing.assert_array_equal(late.read(0, "observation/image"), frames([0, 1]))
