@@ -38,6 +38,8 @@ class BagSource(LogSource):
         _topics()
         if self.options.clock not in (None, "header", "log"):
             raise SetupError(f"--clock is {self.options.clock!r}. For a bag, give header or log.")
+        if self.options.source_rate:
+            raise SetupError("--source-rate has no effect on a bag, whose messages have times. Leave it out.")
         found = {name: (location, mark) for name, location, mark in files.find(source, *_SUFFIXES, ".msg", _METADATA)}
         definitions = tuple(found[name] for name in found if name.lower().endswith(".msg"))
         folders: dict[str, list[str]] = {}

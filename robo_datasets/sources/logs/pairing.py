@@ -54,6 +54,8 @@ class Folder:
         timed = {id(each): self._own_times(each, chosen) for each in found}
         if untimed := [each for each in found if timed[id(each)] is None]:
             timed |= self._borrowed_times(untimed, [(each, timed[id(each)]) for each in found if timed[id(each)]])
+        elif self._options.source_rate:
+            raise SetupError("--source-rate has no effect where every stream has logged times. Leave it out.")
         tracks: dict[str, list[Track]] = {part: [] for part in parts}
         for each in found:
             when, _ = timed[id(each)] or (np.zeros(0), "")

@@ -41,6 +41,7 @@ class LogSource(Source):
     OPTIONS = ("streams", "rate", "clock", "max_age", "split_at_gap")
 
     dimensions: dict[str, tuple[str, ...]] = {}
+    _first: Source | None = None  # The first of a build's sources, where this is a later one.
 
     @abc.abstractmethod
     def logs(self, source: Any) -> list[EpisodeRef]:
@@ -90,14 +91,10 @@ class LogSource(Source):
         """Learns the rate and the order of joints from the first log, and returns a log's episodes."""
         timeline = self._timeline(log, self.options)
         if not self.dimensions:
-            stored, rate = self._stored, timeline.rate_hz()
-            self.dimensions = (
-                timeline.dimensions(field.names for field in stored.fields) if stored else timeline.dimensions()
-            )
-            is_same = stored and stored.rate_hz and rate and abs(rate / stored.rate_hz - 1) < 0.05
-            self.facts.rate_hz = (
-                stored.rate_hz if stored and is_same else rate
-            )  # A measured rate never repeats exactly.
+            names, known = self._precedent()
+            self.dimensions, rate = timeline.dimensions(names), timeline.rate_hz()
+            # A measured rate never repeats exactly.
+            self.facts.rate_hz = known if known and rate and abs(rate / known - 1) < 0.05 else rate
         if self.options.split_at_gap is None:
             return [log]
         episodes: list[EpisodeRef] = []
@@ -115,6 +112,14 @@ class LogSource(Source):
                 f"{log.id}: left out {counted(lost, 'piece')} between pauses, too short or with no command."
             )
         return episodes
+
+    def _precedent(self) -> tuple[list[Any], float | None]:
+        """Returns the names and the rate to agree with: those of the dataset added to, or of the first source."""
+        if self._stored:
+            return [field.names for field in self._stored.fields], self._stored.rate_hz
+        if isinstance(self._first, LogSource):
+            return list(self._first.dimensions.values()), self._first.facts.rate_hz
+        return [], None
 
     def read_episode(self, episode: EpisodeRef) -> dict[str, Any]:
         return self._timeline(episode, self.options).episode(episode.location[-1], self.dimensions)  # type: ignore[arg-type]

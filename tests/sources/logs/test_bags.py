@@ -82,6 +82,8 @@ def test_clocks_that_disagree_are_not_mixed(built):
     assert_equal(built(session()[0], clock="log").episodes[0], expected(by_log))
     with pytest.raises(rd.Error, match="header or log"):
         built(messages, clock="log.time:ms")
+    with pytest.raises(rd.Error, match="no effect on a bag"):
+        built(messages, source_rate=30)
 
 
 def test_stamps_that_were_never_set_or_that_jump_back_are_not_used(built):
