@@ -50,7 +50,7 @@ class IndexBuilder:
         located: Iterable[tuple[int, bytes]],
     ) -> None:
         """Adds a record. `located` gives the start and bytes of every block, field by field in manifest order."""
-        rows = [(start, len(block), google_crc32c.value(block) ^ crc) for start, block in located]
+        rows = [(start, len(block), google_crc32c.value(bytes(block)) ^ crc) for start, block in located]
         self._records.append((offset, size, crc, steps, first_step, episode))
         self._metadata.append(metadata)
         self._blocks.append(np.array(rows, BLOCK_ROW).tobytes())

@@ -49,7 +49,7 @@ def write_record(write: Callable[[bytes], object], pieces: Sequence[bytes]) -> t
     length = struct.pack("<Q", size)
     write(length + struct.pack("<I", masked(crc(length))))
     running = 0
-    for piece in [b"".join(pieces)] if size <= _JOINED_BYTES else pieces:
+    for piece in [b"".join(pieces)] if size <= _JOINED_BYTES else map(bytes, pieces):
         running = google_crc32c.extend(running, piece)
         write(piece)
     write(struct.pack("<I", masked(running)))

@@ -3,9 +3,11 @@
 import dataclasses
 import hashlib
 import itertools
+import tempfile
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from robo_datasets.building.convert.spec import Spec
 from robo_datasets.building.output.workspace import Receipt, Workspace
 from robo_datasets.building.run.workers import Tick
 from robo_datasets.editing.episode import LeftOut
+from robo_datasets.errors import SetupError
 from robo_datasets.progress import size_text
 from robo_datasets.store import records, wire
 from robo_datasets.store.fields import METADATA, STEPS
@@ -27,6 +30,38 @@ from robo_datasets.store.index import IndexBuilder
 from robo_datasets.store.manifest import Note, Skipped
 
 RECORD_BYTES = 512 << 20  # A longer episode continues in the next record.
+_HELD_BYTES = 16 << 20  # A record's further frames wait on disk, so that a long episode takes no more memory.
+
+
+class _Spool:
+    """A temporary file of blocks, which goes when the last of them does."""
+
+    def __init__(self) -> None:
+        self.file, self._size = tempfile.TemporaryFile(), 0  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def add(self, block: bytes) -> "_Spooled":
+        try:
+            self._size += self.file.write(block)
+        except OSError as error:  # No fault of the episode.
+            raise SetupError(f"Cannot write to {tempfile.gettempdir()} ({error}). Free it, or set TMPDIR.") from error
+        return _Spooled(self, self._size - len(block), len(block))
+
+
+@dataclasses.dataclass(slots=True)
+class _Spooled:
+    """Stands for a block in `len` and `bytes`. All are added before any is read."""
+
+    spool: _Spool
+    place: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __bytes__(self) -> bytes:
+        self.spool.file.seek(self.place)
+        return self.spool.file.read(self.size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +74,7 @@ class EncodedRecord:
 
 def encode_records(episode: PreparedEpisode, spec: Spec, tick: Tick) -> Iterator[EncodedRecord]:
     """Encodes an episode column by column, holding one record's worth at a time."""
-    frames: dict[str, list[bytes]] = {name: [] for name in episode.cameras}
+    frames: dict[str, list[Any]] = {name: [] for name in episode.cameras}
 
     def record(start: int, stop: int) -> EncodedRecord:
         columns = {
@@ -57,17 +92,20 @@ def encode_records(episode: PreparedEpisode, spec: Spec, tick: Tick) -> Iterator
         return
 
     start = steps = held = 0
+    spool = None
     # Strict, so that each camera runs to its end, where it checks its count.
     for encoded in zip(*(camera.encoded() for camera in episode.cameras.values()), strict=True):
         size = tensor_bytes + sum(map(len, encoded))
         if held and held + size > RECORD_BYTES:
             yield record(start, steps)
-            start, held = steps, 0
+            start, held, spool = steps, 0, None
             encoded = tuple(camera.reopen(item) for camera, item in zip(episode.cameras.values(), encoded, strict=True))
             for column in frames.values():
                 column.clear()  # In place, so that the caller's reference to the record holds no memory either.
+        if held > _HELD_BYTES:
+            spool = spool or _Spool()
         for column, frame in zip(frames.values(), encoded, strict=True):
-            column.append(wire.tagged(frame))
+            column.append(spool.add(wire.tagged(frame)) if spool else wire.tagged(frame))
         steps, held = steps + 1, held + size
         tick(0)
     yield record(start, steps)

@@ -87,6 +87,8 @@ class Video(Reel):
     def _frame(self, position: int) -> tuple[Any, Setup]:
         """Goes on decoding from the frame before, unless a keyframe is nearer."""
         position = range(len(self))[position]
+        if self._next == position + 1:  # The build looks at an episode's first frame before reading them all.
+            return self._latest
         key = self._key_of.item(self._shown.item(position))
         start, self._next = self._next, None
         setup = self._setup_of.item(key)
@@ -100,9 +102,9 @@ class Video(Reel):
             self._playing = ffmpeg.play(self._steps(range(position, max(stop, position + 1)), origin=0))
             start, self._playing_setup = position, setup
         with self._reading(f"frame {position} does not decode: "):
-            frame = next(itertools.islice(self._playing, position - start, None))
+            self._latest: tuple[Any, Setup] = next(itertools.islice(self._playing, position - start, None))
         self._next = position + 1
-        return frame
+        return self._latest
 
     def _steps(self, positions: Iterable[int], *, origin: int) -> Iterator[Step]:
         """Yields the stream of rising positions, with its pictures counted from `origin`."""
