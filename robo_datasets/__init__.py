@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from robo_datasets.loading.transforms.resize import Resize
     from robo_datasets.loading.window_dataset import window_dataset
     from robo_datasets.loading.windows import Windows, windows
+    from robo_datasets.openx.mixtures import openx_mix as openx_mix
     from robo_datasets.sources.source import EpisodeRef, Facts, Source
 
 __version__ = "2.0.0"
@@ -54,6 +55,7 @@ _MODULES = {
     "loading.transforms.resize": ["Resize"],
     "loading.window_dataset": ["window_dataset"],
     "loading.windows": ["Windows", "windows"],
+    "openx.mixtures": ["openx_mix"],
     "sources.source": ["EpisodeRef", "Facts", "Source"],
 }
 _EXPORTS = {name: module for module, names in _MODULES.items() for name in names}

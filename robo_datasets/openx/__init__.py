@@ -1,1 +1,1 @@
-"""Six Open X-Embodiment datasets."""
+"""Open X-Embodiment: its datasets in one layout, and their published mixtures."""

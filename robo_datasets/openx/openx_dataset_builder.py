@@ -1,138 +1,197 @@
-"""Six Open X-Embodiment datasets, from their LeRobot conversions. Their facts are in configs.toml."""
+"""Each dataset of Open X-Embodiment, from its original RLDS or, for six, from a LeRobot conversion."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from importlib import resources
+import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 import tensorflow_datasets as tfds
-import tomllib
 from upath import UPath
 
 import robo_datasets as rd
+from robo_datasets.openx import copies, recipes, table
+from robo_datasets.openx.table import ACTION, INSTRUCTION, STATE, Row
 
+BUCKET = "https://storage.googleapis.com/gresearch/robotics"
+MIRROR = "ROBO_DATASETS_OPENX_MIRROR"
 
-def _text(name: str) -> str:
-    return resources.files("robo_datasets.openx").joinpath(name).read_text(encoding="utf-8")
+_FLAGS = ("is_first", "is_last")
+_NOT_IN_LAYOUT = rd.LeftOut("not in the common layout; to keep it, name it in --fields")
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Config(tfds.core.BuilderConfig):
-    homepage: str
-    citation: str  # Its key in CITATIONS.bib.
-    robot: str
-    robot_word: str  # Part of the conversion's `robot_type`, however that is spelled.
-    rate_hz: float
-    episodes: int
-    frame_size: Sequence[int]
-    cameras: Mapping[str, str]
-    state: str
-    state_names: Sequence[str]
-    action: str
-    action_names: Sequence[str]
-    caveats: Sequence[str] = ()
-
     @property
-    def url(self) -> str:
-        return f"hf://datasets/IPEC-COMMUNITY/{self.name}_lerobot"
+    def row(self) -> Row:
+        return table.rows()[self.name]
 
-    @property
-    def bibtex(self) -> str:
-        entries = _text("CITATIONS.bib").strip().split("\n\n")
-        return "\n\n".join(next(e for e in entries if f"{{{key}," in e) for key in (self.citation, "openx2023"))
-
-    def features(self) -> dict[str, Any]:
-        def vector(doc: str, names: Sequence[str]) -> Any:
-            return tfds.features.Tensor(shape=(len(names),), dtype=np.float32, doc=f"{doc} [{', '.join(names)}]")
-
-        cameras = {
-            f"observation/{camera}": tfds.features.Image(shape=(*self.frame_size, 3), encoding_format="jpeg", doc=doc)
-            for camera, doc in self.cameras.items()
+    def summary(self) -> dict[str, str]:
+        row = self.row
+        return {
+            "robot": row.robot or "",
+            "Hz": f"{row.rate_hz:g}" if row.rate_hz else "",
+            "episodes": f"{sum(row.splits.values()):,}" if row.splits else "",
+            "GB": _gigabytes(row),
+            "action": row.kind if row.action else "own fields",
         }
-        return cameras | {
-            "observation/state": vector(self.state, self.state_names),
-            "action": vector(self.action, self.action_names),
-            "language_instruction": tfds.features.Text(doc="The instruction at the episode's first step."),
+
+
+def _gigabytes(row: Row) -> str:
+    return "" if row.gigabytes is None else f"{row.gigabytes:,g}"
+
+
+def _extent(row: Row) -> str:
+    counts = " and ".join(f"{count:,} {split}" for split, count in row.splits.items())
+    size = f"about {_gigabytes(row)} GB" if row.gigabytes else "of unknown size"
+    return f"The original is {size}" + (f", with {counts} episodes." if counts else ".")
+
+
+def _description(row: Row) -> str:
+    said = [row.description, _extent(row), *row.caveats, *row.conflicts]
+    if row.conversion:
+        said.append(f"By default it comes from a LeRobot conversion of {row.conversion.episodes:,} episodes.")
+    return " ".join(said if row.action else [*said, "It keeps the original's fields."])
+
+
+def _citation(row: Row) -> str:
+    entries = table.text_of("CITATIONS.bib").strip().split("\n\n")
+    return "\n\n".join(next(e for e in entries if f"{{{key}," in e) for key in (*row.citations, "openx2023"))
+
+
+@functools.cache
+def _features(config: str, is_conversion: bool) -> dict[str, Any]:
+    row, features = table.rows()[config], {}
+    roles = {row.camera(role): f"The {role} camera." for role in row.cameras}
+    for name in row.pictures if row.action else row.fields:
+        dtype, shape, image = row.specs[name]
+        doc = row.docs.get(name.removeprefix("observation/")) or roles.get(name)
+        if image:
+            encoding = "jpeg" if is_conversion else None if image == "image" else image
+            features[name] = tfds.features.Image(shape=shape, dtype=np.dtype(dtype), encoding_format=encoding, doc=doc)
+        elif dtype == "text":
+            features[name] = tfds.features.Text()
+        else:
+            features[name] = tfds.features.Tensor(shape=shape, dtype=np.dtype(dtype).type)
+    if row.action:
+        for name, parts in ((STATE, row.state), (ACTION, row.action)):
+            names = table.column_names(*parts)
+            doc = f"{row.docs.get(name.removeprefix('observation/'), '')} [{', '.join(names)}]".strip()
+            features[name] = tfds.features.Tensor(shape=(len(names),), dtype=np.float32, doc=doc)
+    if is_conversion:
+        return features | {
+            INSTRUCTION: tfds.features.Text(doc="The instruction at the episode's first step."),
             "timestamp": tfds.features.Scalar(np.float32, doc="Seconds from the episode's start."),
         }
+    features |= {INSTRUCTION: tfds.features.Text()} if row.action else {}
+    return features | {
+        name: tfds.features.Scalar(np.bool_ if name == "is_terminal" else np.float32) for name in row.outcomes
+    }
 
 
-def _fact(of: Callable[[Config], Any]) -> Any:
+def _fact(of: Callable[[Row], Any]) -> Any:
     """Returns a class attribute whose value depends on the builder's config."""
-    return functools.cached_property(lambda builder: of(builder.builder_config))
+    return property(lambda builder: of(builder.builder_config.row))
 
 
 class Builder(rd.Builder):
     name = "openx"
     VERSION = "1.0.0"
     RELEASE_NOTES = {"1.0.0": "First release."}
-    BUILDER_CONFIGS = [Config(name=name, **facts) for name, facts in tomllib.loads(_text("configs.toml")).items()]
-    FORMAT = "lerobot"
-    DESCRIPTION = _text("README.md")
+    BUILDER_CONFIGS = [Config(name=row.name, description=row.description) for row in table.rows().values()]
     LICENSE = "CC-BY-4.0"
-    RATE_HZ = _fact(lambda config: config.rate_hz)
-    ROBOT = _fact(lambda config: config.robot)
-    HOMEPAGE = _fact(lambda config: config.homepage)
-    CITATION = _fact(lambda config: config.bibtex)
-    FEATURES = _fact(Config.features)
-    VARYING = _fact(lambda config: [f"observation/{camera}" for camera in config.cameras])
+    DESCRIPTION = _fact(_description)
+    RATE_HZ = _fact(lambda row: row.rate_hz)
+    ROBOT = _fact(lambda row: row.robot)
+    HOMEPAGE = _fact(lambda row: row.homepage)
+    CITATION = _fact(_citation)
+    CONVENTIONS = _fact(lambda row: row.conventions)
+    row = _fact(lambda row: row)
 
     reader: Any
+    _is_original = False  # Known once it has listed. Until then a config with a conversion shows that one's fields.
+
+    @property
+    def FEATURES(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return _features(self.row.name, bool(self.row.conversion) and not self._is_original)
+
+    @property
+    def VARYING(self) -> list[str]:  # type: ignore[override]
+        """A copy may have been resized, and the published specs were not compared with the bucket itself."""
+        fixed = (STATE, ACTION, INSTRUCTION, "timestamp") if self.row.action else ()
+        return [name for name in self.FEATURES if name not in fixed]
 
     def default_source(self, downloads: Callable[[], Any]) -> str:
-        config: Config = self.builder_config
+        row: Row = self.row
         if self.options.episodes is None and self.options.max_examples_per_split is None:
-            build = f"robo-datasets build openx/{config.name}"
+            build = f"robo-datasets build openx/{row.name}"
+            extent = f"It has about {row.conversion.episodes:,} episodes." if row.conversion else _extent(row)
             raise rd.Error(
-                f"openx/{config.name} has about {config.episodes:,} episodes, which are not downloaded unasked. For a "
-                f"few, run `{build} --episodes 0:3`, or give `tfds build` --config and --max_examples_per_split. For "
-                f"all, run `{build} --episodes 0:`. For a copy of your own, give --source or --manual_dir."
+                f"openx/{row.name} is not downloaded unasked. {extent} For a few episodes, run `{build} --episodes "
+                f"0:3`, or give `tfds build` --config and --max_examples_per_split. For all, run `{build} --episodes "
+                "0:`. For a copy of your own, give --source or --manual_dir."
             )
-        return config.url
+        if row.conversion:
+            return f"hf://datasets/IPEC-COMMUNITY/{row.name}_lerobot"
+        return f"{(os.environ.get(MIRROR) or BUCKET).rstrip('/')}/{row.folder or row.name}/{row.version}"
 
-    def list_episodes(self, source: UPath | None) -> list[rd.EpisodeRef]:
-        episodes = list(super().list_episodes(source and self._copy_in(source)))
-        self._check_identity()
-        self.notes += self.builder_config.caveats
-        return episodes
+    def list_episodes(self, source: UPath) -> list[rd.EpisodeRef]:
+        row: Row = self.row
+        source, self.FORMAT = copies.find(source, row)
+        self._is_original = self.FORMAT != "lerobot"
+        episodes = list(super().list_episodes(source))
+        self.notes += [*row.conflicts, *row.caveats]
+        if not self._is_original:
+            self.notes += copies.check_conversion(self.reader, row)
+            return episodes
+        self.notes += row.original_caveats
+        if row.action:
+            kept = [name for name in (*row.pictures, *recipes.OUTCOMES) if self.options.wants(name)]
+            self._kept = {*kept, *_FLAGS, *(self.options.fields or ())}
+            named = (name for name in self.options.fields or () if name not in ("observation", ACTION))
+            fields = (*kept, *named, *recipes.inputs(row))
+            self.reader.options = dataclasses.replace(self.options, fields=fields, rename=None)
+        if {ref.split for ref in episodes} - {"train"} != {"test"}:  # The build itself takes val for eval.
+            return episodes
+        self.notes.append("The original's test split is the held-out one here.")
+        return [dataclasses.replace(ref, split="eval") if ref.split == "test" else ref for ref in episodes]
 
-    def read_episode(self, episode: rd.EpisodeRef) -> dict[str, Any]:
-        columns, config = dict(super().read_episode(episode) or {}), self.builder_config
-        for field, names in (("observation/state", config.state_names), ("action", config.action_names)):
-            if isinstance(column := columns.get(field), rd.Column):
-                columns[field] = dataclasses.replace(column, names=names)
+    def read_episode(self, episode: rd.EpisodeRef) -> Mapping[str, Any] | None:
+        row: Row = self.row
+        if not row.action:
+            return super().read_episode(episode)
+        if self._is_original:
+            columns = self._standardised(self.reader.load(episode))
+        else:
+            columns = dict(super().read_episode(episode) or {})
+        for field, parts in ((STATE, row.state), (ACTION, row.action)):
+            if columns and isinstance(column := columns.get(field), rd.Column):
+                columns[field] = dataclasses.replace(column, names=table.column_names(*parts))
         return columns
 
-    def _copy_in(self, source: UPath) -> UPath:
-        """Takes the repository's own folder, or one that holds it. The converter puts a version in its name."""
-        name = self.builder_config.name
-        if source.protocol == "hf" or (source / "meta").is_dir():
-            return source
-        for pattern in (f"{name}_lerobot", f"{name}_[0-9]*_lerobot"):
-            if len(copies := sorted(source.glob(pattern))) > 1:
-                raise rd.Error(
-                    f"{source} holds several copies of {name}: {', '.join(map(str, copies))}. Give one as the source."
+    def _standardised(self, original: dict[str, Any]) -> dict[str, Any] | None:
+        """Applies the recipe, and says for the report what became of each of the original's fields."""
+        row: Row = self.row
+        prepared = copies.is_prepared(original, row)
+        episode = recipes.standardise(original, msgspec.structs.replace(row, bgr=()) if prepared else row)
+        if episode is None:
+            return None
+        columns, inputs = {}, recipes.inputs(row)
+        for name, values in episode.items():
+            if name.startswith(("episode_metadata/", "feature ")) or name == INSTRUCTION:
+                columns[name] = values
+            elif name in (STATE, ACTION):
+                recipe = "; ".join(
+                    f"{names} = {part}" for names, part in (row.action if name == ACTION else row.state).items()
                 )
-            if copies:
-                return copies[0]
-        raise rd.Error(f"{source} is not a LeRobot dataset, and holds no {name}_lerobot. Give a copy of that.")
-
-    def _check_identity(self) -> None:
-        """All six have vectors of the same widths, so another's columns would take this one's names unnoticed."""
-        config, info = self.builder_config, self.reader.info
-        cameras = sorted(field.removeprefix("observation/") for field in info.cameras)
-        # Later versions of the converter cut the rate to a whole number.
-        if cameras != sorted(config.cameras) or info.fps not in (config.rate_hz, int(config.rate_hz)):
-            raise rd.Error(
-                f"{self.reader.source} is not {config.name}: it has the cameras [{', '.join(cameras)}] at {info.fps:g} "
-                f"Hz, not [{', '.join(list(config.cameras))}] at {config.rate_hz:g} Hz. Choose its own config, or "
-                "build it with `robo-datasets build PATH --name NAME`."
-            )
-        if info.fps != config.rate_hz:
-            self.notes.append(f"This copy's timestamps assume {info.fps:g} Hz, but the rate is {config.rate_hz:g} Hz.")
-        if self.reader.facts.robot and config.robot_word not in self.reader.facts.robot.lower():
-            self.notes.append(
-                f"This copy's robot is {self.reader.facts.robot!r}, not {config.robot}. Is it {config.name}?"
-            )
+                columns[name] = rd.Column(values, conversions=f"made as OpenVLA makes it: {recipe}")
+            elif name not in self._kept:
+                columns |= {} if name in inputs else {name: _NOT_IN_LAYOUT}
+            elif isinstance(values, rd.Frames) and name.removeprefix("observation/") in row.bgr:
+                said = {"warnings": copies.PREPARED} if prepared else {"conversions": "BGR turned to RGB"}
+                columns[name] = rd.Column(values, **said)
+            elif not (row.steps and name in _FLAGS):  # The build sets those for the steps that remain.
+                columns[name] = rd.Column(values, kind="tensor") if isinstance(values, np.ndarray) else values
+        return columns

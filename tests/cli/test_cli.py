@@ -23,7 +23,7 @@ def test_build_list_info_and_verify(source, cli):
 
     listing = {line.split()[0]: line for line in cli("list").stdout.splitlines()}
     assert "6 episodes" in listing["mine"]
-    assert "not built" in listing["openx/kuka"]
+    assert "72 configs" in listing["openx"]
     described = json.loads(cli("info", source.parent / "data/mine", "--json").stdout)
     assert described == rd.info("mine")
     assert (described["steps"], described["fields"]["action"]["shape"]) == (27, [3])

@@ -1,4 +1,4 @@
-"""The six OpenX configs, on tiny stand-ins laid out like the published conversions."""
+"""The six OpenX configs that have a LeRobot conversion, on tiny stand-ins laid out like the published conversions."""
 
 import json
 import runpy

@@ -1,0 +1,251 @@
+"""`rd.openx_mix` beside OpenVLA's own interleaved pipeline, and a build from RLDS beside stock TFDS.
+
+The originals are made up, in each dataset's own layout, around 256x256 JPEGs of a real recording. OpenVLA's code
+is not part of this project: set OPENVLA_PATH to the folders, joined as in PYTHONPATH, that hold its `prismatic`, and
+the packages `dlimp` and `tensorflow_graphics`.
+"""
+
+import contextlib
+import io
+import itertools
+import os
+import sys
+import time
+import types
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import robo_datasets as rd
+from benchmarks.harness import Bench, Figures, measure
+from benchmarks.load import VIDEO, timed
+from robo_datasets.openx import mixtures, table
+
+MIXTURE = "oxe_magic_soup_plus_minus"  # It has 25 members.
+BATCH, SIZE, SECONDS = 256, (224, 224), 10
+SHUFFLE_BUFFER = 100_000  # The least that OpenVLA's scripts use. It pretrains with 256,000 or more.
+EPISODES, STEPS = 8, 40  # Of each member.
+BUILT, BUILT_EPISODES = "bridge_orig", 300
+_UPSTREAM_NAMES = {"fmb": "fmb_dataset"}
+
+
+def _tfds() -> Any:
+    import tensorflow_datasets as tfds
+
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    return tfds
+
+
+def _nested(flat: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for name, value in flat.items():
+        group, _, rest = name.partition("/")
+        (tree.setdefault(group, {}) if rest else tree)[rest or group] = value
+    return tree
+
+
+def _write_stock(data_dir: str, dataset: str, features: Any, episodes: Callable[[], Iterable[Any]]) -> None:
+    tfds = _tfds()
+
+    class Stock(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        name, VERSION = dataset, tfds.core.Version("1.0.0")
+
+        def _info(self) -> Any:
+            return tfds.core.DatasetInfo(builder=self, features=features)
+
+        def _split_generators(self, dl_manager: Any) -> Any:
+            return {"train": self._generate_examples()}
+
+        def _generate_examples(self) -> Any:
+            return enumerate(episodes())
+
+    Stock(data_dir=data_dir).download_and_prepare()
+
+
+def _real_jpegs(recordings: str) -> list[bytes]:
+    """Frames of a real robot's video, encoded as Octo's preparation leaves every camera: 256x256, at quality 95."""
+    import av
+    import tensorflow as tf
+
+    with av.open(str(min(Path(recordings, VIDEO).rglob("*.mp4")))) as video:
+        frames = itertools.islice(video.decode(video=0), 100)
+        return [tf.io.encode_jpeg(frame.to_ndarray(width=256, height=256, format="rgb24")).numpy() for frame in frames]
+
+
+def write_originals(recordings: str, data_dir: str, names: list[str], episodes: int) -> Figures:
+    tfds, jpegs, rng = _tfds(), _real_jpegs(recordings), np.random.default_rng(0)
+
+    def write(row: table.Row) -> None:
+        features = dict.fromkeys(("is_first", "is_last", "is_terminal"), np.bool_)
+        features |= {"reward": np.float32, row.text: tfds.features.Text()}
+        makers: dict[str, Callable[[], Any]] = {}
+        for name, spec in row.specs.items():
+            if spec.image and spec.shape[-1] == 3:
+                features[name] = tfds.features.Image(shape=(256, 256, 3), encoding_format="jpeg")
+                makers[name] = lambda: jpegs[rng.integers(len(jpegs))]
+            else:  # Neither pipeline uses depth, so it is kept small.
+                shape = (4, 4, *spec.shape[2:]) if name in row.pictures else tuple(size or 8 for size in spec.shape)
+                encoding = "zlib" if row.name == "kuka" and name.startswith("observation/") else "none"
+                features[name] = tfds.features.Tensor(shape=shape, dtype=np.dtype(spec.dtype).type, encoding=encoding)
+                makers[name] = lambda shape=shape, dtype=spec.dtype: rng.uniform(-1, 1, shape).astype(dtype)
+
+        def step(number: int) -> dict[str, Any]:
+            last = number == STEPS - 1
+            flags = {"is_first": number == 0, "is_last": last, "is_terminal": last, "reward": float(last)}
+            return _nested({name: make() for name, make in makers.items()} | flags | {row.text: "put it away"})
+
+        def generate() -> Iterator[dict[str, Any]]:
+            return ({"steps": list(map(step, range(STEPS))), "success": True} for _ in range(episodes))
+
+        spec = tfds.features.FeaturesDict({"steps": tfds.features.Dataset(_nested(features)), "success": np.bool_})
+        _write_stock(data_dir, _UPSTREAM_NAMES.get(row.name, row.name), spec, generate)
+
+    for name in names:
+        write(table.rows()[name])
+    return {}
+
+
+def build_ours(originals: str, data_dir: str, names: list[str]) -> Figures:
+    import apache_beam.runners.portability.fn_api_runner  # noqa: F401
+
+    import robo_datasets.openx.openx_dataset_builder  # noqa: F401
+
+    build, start = rd.build, time.perf_counter()
+    for name in names:
+        build(f"openx/{name}", source=originals, data_dir=data_dir)
+    return {"seconds": time.perf_counter() - start}
+
+
+def build_stock(originals: str, data_dir: str) -> Figures:
+    """Reads as `tfds.load` does, with no image decoded, and writes the steps again. It standardises nothing."""
+    import tensorflow as tf
+
+    tfds = _tfds()
+    list(tf.data.Dataset.range(1))
+    start = time.perf_counter()
+    source = tfds.builder_from_directory(f"{originals}/{BUILT}/1.0.0")
+
+    def episodes() -> Iterator[dict[str, Any]]:
+        for episode in tfds.as_numpy(source.as_dataset("train", decoders={"steps": tfds.decode.SkipDecoding()})):
+            columns = tf.nest.flatten(episode["steps"])
+            steps = [tf.nest.pack_sequence_as(episode["steps"], step) for step in zip(*columns, strict=True)]
+            yield {**episode, "steps": steps}
+
+    _write_stock(data_dir, "copy", source.info.features, episodes)
+    return {"seconds": time.perf_counter() - start}
+
+
+def load_ours(data_dir: str, seconds: float, start_step: int = 0) -> Figures:
+    """With no cache, since a real mixture is far larger than any."""
+
+    def open_batches() -> Iterable[Any]:
+        fields = ["observation/primary", "action", "language_instruction"]
+        mix = rd.openx_mix(MIXTURE, data_dir=data_dir, size=SIZE, fields=fields, mode="quantile", clip=1)
+        return rd.batches(mix, BATCH, seed=0, start_step=start_step, memory_budget=0)
+
+    warnings.simplefilter("ignore")
+    return timed(open_batches, warm_batches=5 if seconds else 0, seconds=seconds, batch_size=BATCH)
+
+
+def load_openvla(originals: str, folders: list[str], seconds: float) -> Figures:
+    """Runs the pipeline with the settings of OpenVLA's `RLDSDataset`, batched, and without augmentation."""
+    tfds = _tfds()
+    sys.path += folders
+    root = next(Path(folder) for folder in folders if Path(folder, "prismatic").is_dir())
+    for package in ("prismatic", "prismatic.vla", "prismatic.vla.datasets"):  # Their initialisers load the models.
+        sys.modules[package] = types.ModuleType(package)
+        sys.modules[package].__path__ = [str(root.joinpath(*package.split(".")))]
+    sys.modules["prismatic.overwatch"] = mock.MagicMock()
+    from prismatic.vla.datasets.rlds import dataset, oxe
+
+    # By name, TFDS would find its own builders of these datasets, which read the public bucket.
+    tfds.builder = lambda name, data_dir: tfds.builder_from_directory(f"{data_dir}/{name}/1.0.0")
+    take_statistics, statistics_s = dataset.get_dataset_statistics, []
+
+    def statistics(*arguments: Any, **keywords: Any) -> Any:
+        start = time.perf_counter()
+        result = take_statistics(*arguments, **keywords)
+        statistics_s.append(time.perf_counter() - start)
+        return result
+
+    def open_batches() -> Iterable[Any]:
+        members, weights = oxe.get_oxe_dataset_kwargs_and_weights(
+            originals,
+            oxe.OXE_NAMED_MIXTURES[MIXTURE],
+            load_proprio=False,
+            action_proprio_normalization_type=dataset.NormalizationType.BOUNDS_Q99,
+        )
+        mix, *_ = dataset.make_interleaved_dataset(
+            members,
+            weights,
+            train=True,
+            shuffle_buffer_size=SHUFFLE_BUFFER,
+            traj_transform_kwargs={"skip_unlabeled": True, "goal_relabeling_strategy": "uniform"},
+            frame_transform_kwargs={"resize_size": SIZE, "num_parallel_calls": 16},
+            batch_size=BATCH,
+            balance_weights=True,
+            traj_transform_threads=len(members),
+            traj_read_threads=len(members),
+        )
+        return mix.as_numpy_iterator()
+
+    dataset.get_dataset_statistics = statistics
+    with contextlib.redirect_stdout(io.StringIO()):
+        figures = timed(open_batches, warm_batches=2, seconds=seconds, batch_size=BATCH)
+    # It keeps its statistics in a file, so only its first run pays for them.
+    return figures | {"first_batch_s": figures["first_batch_s"] - sum(statistics_s)}
+
+
+def _compare_builds(bench: Bench) -> None:
+    originals = bench.fresh_folder()
+    measure(write_originals, recordings=bench.recordings, data_dir=originals, names=[BUILT], episodes=BUILT_EPISODES)
+
+    def build(function: Any, **arguments: Any) -> Figures:
+        return measure(function, originals=originals, data_dir=bench.fresh_folder(), **arguments)
+
+    stock, ours = bench.medians([partial(build, build_stock), partial(build, build_ours, names=[BUILT])], by="seconds")
+    for label, figures in (("stock TFDS", stock), ("ours", ours)):
+        text = f"{figures['seconds']:6.2f} s  {figures['peak_mb']:6,.0f} MB peak"
+        bench.row(f"{BUILT_EPISODES * STEPS:,} steps of four cameras from RLDS, {label}", text)
+    bench.target("  build speed over stock's", stock["seconds"] / ours["seconds"], at_least=3)
+
+
+def _compare_mixtures(bench: Bench) -> None:
+    originals, built, names = bench.fresh_folder(), bench.fresh_folder(), list(mixtures.published()[MIXTURE])
+    measure(write_originals, recordings=bench.recordings, data_dir=originals, names=names, episodes=EPISODES)
+    measure(build_ours, originals=originals, data_dir=built, names=names)
+
+    def show(label: str, figures: Figures) -> Figures:
+        rate, cpu = figures["windows_per_s"], figures["cpu_ms_per_window"]
+        text = f"{rate:6,.0f} samples/s, {cpu:.2f} ms of CPU each, {figures['peak_mb']:,.0f} MB peak"
+        bench.row(label, f"{text}, first batch in {figures['first_batch_s']:.2f} s")
+        return figures
+
+    take = partial(measure, load_ours, data_dir=built)
+    ours = show(
+        f"{len(names)} members, 256x256 to 224x224, ours",
+        bench.median(partial(take, seconds=SECONDS), by="windows_per_s"),
+    )
+    resumed = bench.median(partial(take, seconds=0, start_step=10**6), by="first_batch_s")
+    bench.row("ours, resumed at step 1,000,000", f"first batch in {resumed['first_batch_s']:.2f} s")
+    folders = os.environ.get("OPENVLA_PATH", "").split(os.pathsep)
+    if not any(Path(folder, "prismatic").is_dir() for folder in folders if folder):
+        bench.row("OpenVLA's pipeline", "NOT RUN: set OPENVLA_PATH; see scripts/benchmarks/openx.py")
+        bench.missed.append("the comparison with OpenVLA, which was not run")
+        return
+    theirs = show("OpenVLA's pipeline", measure(load_openvla, originals=originals, folders=folders, seconds=SECONDS))
+    bench.target("  samples a second over OpenVLA's", ours["windows_per_s"] / theirs["windows_per_s"], at_least=2)
+    bench.target("  peak memory over OpenVLA's", ours["peak_mb"] / theirs["peak_mb"], at_most=0.2)
+    for label, figures in (("fresh", ours), ("resumed", resumed)):  # It cannot resume, only start again.
+        ratio = figures["first_batch_s"] / theirs["first_batch_s"]
+        bench.target(f"  time to the first batch over OpenVLA's, {label}", ratio, at_most=0.1)
+
+
+def run(bench: Bench) -> None:
+    _compare_builds(bench)
+    _compare_mixtures(bench)
