@@ -12,7 +12,7 @@ from robo_datasets.building import catalogue, engine
 from robo_datasets.building import dry_run as dry_runs
 from robo_datasets.building.builder import Builder
 from robo_datasets.building.output.workspace import WORK_FOLDER, Target
-from robo_datasets.errors import SetupError, names_keywords, unknown
+from robo_datasets.errors import SetupError, names_keywords, require_full_install, unknown
 from robo_datasets.options import Execution, Options
 from robo_datasets.sources.source import Source
 from robo_datasets.store import locate
@@ -76,6 +76,7 @@ def make_request(
     overwrite: bool,
     append: bool,
 ) -> engine.Request:
+    require_full_install()
     given = list(dataset) if isinstance(dataset, list | tuple) else [dataset]
     if not given or (len(given) > 1 and (source is not None or name is None)):
         raise SetupError("Give one source, or several and the --name of their merge. Only one can take --source.")

@@ -1,5 +1,6 @@
 """A build from end to end: list, plan, write what is missing, publish."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from robo_datasets.building.convert.shard import ShardWriter
 from robo_datasets.building.output import publish
 from robo_datasets.building.output.workspace import Receipt, Target
 from robo_datasets.building.run import lock, pipeline
-from robo_datasets.errors import SetupError, counted, listed
+from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.options import Execution, Options
 from robo_datasets.sources.source import Source
 from robo_datasets.store import ledger, manifest, report
@@ -41,6 +42,7 @@ class Request:
                 source.options = options
                 location = source.default_source(self.downloads)
             found.append(Reading(source, location, options))
+            found[-1].keeps_own_rate = len(self.sources) > 1
         if len({reading.location for reading in found}) < len(found):
             raise SetupError("A source is given twice. Give each once.")
         return found
@@ -59,11 +61,15 @@ class Job:
     def of(cls, request: Request) -> "Job":
         if not (request.append and request.target.is_built):
             readings = request.readings(request.options)
+            if request.target.is_built and not request.overwrite:  # It is listed as it was, to see if it is the same.
+                with contextlib.suppress(Error, FileNotFoundError):
+                    stored = manifest.read(request.target.folder)
+                    readings[0].source._stored = None if stored.ledger else stored
             return cls(listings.of(readings, request.options), [growth.Held() for _ in readings])
         base = existing.opened(request.target)
         parts = ledger.read(base)
         options = growth.options_for(parts, request.options, [place for _, place in request.sources], name=base.name)
-        return cls(*growth.lacking(base, parts, request.readings(options)), base, parts)
+        return cls(*growth.lacking(base, parts, request.readings(options), request.options), base, parts)
 
     def plan(self, target: Target) -> plans.Plan:
         return plans.make(self.listing, target.version, base=self.base.manifest if self.base else None)
@@ -86,7 +92,7 @@ def build(request: Request) -> str:
         with lock.held(work) as check_lock:  # From the start, since the job depends on what the dataset holds.
             publish.complete(target)
             job = Job.of(request)
-            if not job.listing.items:
+            if not (job.listing.items or job.listing.excluded):
                 return _nothing_to_add(job, target)
             return _carry_out(request, job, _announced_plan(job, target), check_lock)
 

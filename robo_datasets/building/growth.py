@@ -73,10 +73,12 @@ def options_for(parts: Sequence[Part], given: Options, locations: Sequence[Any],
     return dataclasses.replace(stored, **changes)
 
 
-def lacking(dataset: Dataset, parts: Sequence[Part], readings: Sequence[Reading]) -> tuple[Listing, list[Held]]:
+def lacking(
+    dataset: Dataset, parts: Sequence[Part], readings: Sequence[Reading], given: Options
+) -> tuple[Listing, list[Held]]:
     """Lists the episodes to add. Refuses if one that the dataset holds has changed at its source."""
     options = readings[0].options
-    ids = (part.prefix + name for part in parts for name, (index, _) in part.episodes.items() if index != LEFT_OUT)
+    ids = (dataset.metadata(position)["episode_id"] for position in range(len(dataset)))
     namer = listing.Namer(ids, dataset.episode_indices.tolist())
     new, excluded, holdings = [], [], []
     for number, reading in enumerate(readings):
@@ -86,9 +88,16 @@ def lacking(dataset: Dataset, parts: Sequence[Part], readings: Sequence[Reading]
                 f"The code of {reading.name} has changed since {dataset.name} was built. Pass --overwrite."
             )
         reading.source._stored = dataset.manifest
+        is_known = any(part.source.path == str(reading.location) for part in parts)
+        reading.keeps_own_rate |= not (is_known or given.source_rate)  # The stored one was meant for another source.
         items = listing.every_item(reading, number)
         chosen, barred = listing.choose(items, options, where=reading.name)
         held = _held(dataset, parts, reading, items)
+        if stored := [item.ref.id for item in barred if held.episodes.get(item.ref.id, (LEFT_OUT,))[0] != LEFT_OUT]:
+            raise SetupError(
+                f"--exclude names {listed(stored)}, which {dataset.name} holds already, and an append removes nothing. "
+                f"Build a copy without it: `robo-datasets build {dataset.name} --name NEW --exclude ...`."
+            )
         new += namer.name([item for item in chosen if item.ref.id not in held.episodes], reading, held.prefix)
         excluded += [item for item in barred if item.ref.id not in held.episodes]
         holdings.append(held)
@@ -97,49 +106,58 @@ def lacking(dataset: Dataset, parts: Sequence[Part], readings: Sequence[Reading]
 
 
 def _held(dataset: Dataset, parts: Sequence[Part], reading: Reading, items: Sequence[Item]) -> Held:
-    """At the same path an id names the same episode. Elsewhere, the source is a copy if an episode is equal."""
+    """At the same path an id names the same episode. Elsewhere, a folder is a copy of another if an episode is equal.
+
+    A copy may be given by its parent folder, or have another file's name in front, so ids match by their last part.
+    """
     path, held = str(reading.location or ""), Held()
     marks = dict(zip((item.ref.id for item in items), reading.marks([item.ref for item in items]), strict=True))
     here = [part for part in parts if part.source.path == path]
-    known = {name: (part, *entry) for part in here for name, entry in part.episodes.items()}
+    known = {name: entry for part in here for name, entry in part.episodes.items()}
     if dataset.manifest.ledger is None and here and _is_as_built(dataset, reading, items, here[0]):
-        known = {name: (part, index, marks[name]) for name, (part, index, _) in known.items()}
-    suspects: list[tuple[Item, list[tuple[Part, int]]]] = []
-    for item in items:
-        if entry := known.get(item.ref.id):
-            held.episodes[item.ref.id], held.prefix = (entry[1], marks[item.ref.id]), entry[0].prefix
-            candidates = [entry[:2]] if entry[2] != marks[item.ref.id] and not item.ref.error else []
-        else:
-            candidates = [(part, part.episodes[item.ref.id][0]) for part in parts if item.ref.id in part.episodes]
-        if candidates := [(part, index) for part, index in candidates if index != LEFT_OUT]:
-            suspects.append((item, candidates))
+        known = {name: (index, marks[name]) for name, (index, _) in known.items()}
+    held.prefix = here[-1].prefix if here else ""
+    elsewhere: dict[str, list[tuple[Part, str, int]]] = {}
+    for part in (part for part in parts if part.source.path != path):
+        for name, (index, _) in part.episodes.items():
+            folder, _, last = name.rpartition("/")
+            elsewhere.setdefault(last, []).append((part, folder, index))
 
-    originals: list[Part] = []
-    unequal = []
-    for item, candidates in progress.bar("Comparing", total=len(suspects), unit="episodes", over=suspects):
-        outcomes = files.retried(functools.partial(compare_each, dataset, reading, item, candidates))
-        for (part, index), outcome in zip(candidates, outcomes, strict=False):
-            if not isinstance(outcome, str):
-                held.episodes[item.ref.id] = index, marks[item.ref.id]
-                originals += [] if any(part is each for each in originals) else [part]
-        if all(isinstance(outcome, str) for outcome in outcomes):
-            unequal += [(part, item, fault) for (part, _), fault in zip(candidates, outcomes, strict=True)]
-    # A part from elsewhere is this source's too if they share an episode. So are the other parts from that path.
-    related = {path, *(part.source.path for part in originals)}
-    if changed := {
-        item.ref.id: fault for part, item, fault in unequal if part.source.path in related and not item.ref.error
-    }:
+    suspects = []  # Each episode with what it may be, by the two folders that would then be copies of each other.
+    for item in items:
+        name, (folder, _, last) = item.ref.id, item.ref.id.rpartition("/")
+        if name not in known:
+            namesakes = {(part.source.path, theirs, folder): index for part, theirs, index in elsewhere.get(last, ())}
+            suspects += [(item, namesakes)] if namesakes else []
+            continue
+        index, mark = known[name]
+        if index != LEFT_OUT or mark in ("", marks[name]):  # A dropped episode that was recorded again is new.
+            held.episodes[name] = index, mark and marks[name] if index == LEFT_OUT else marks[name]
+        if index != LEFT_OUT and mark != marks[name]:
+            suspects.append((item, {(path, folder, folder): index}))
+
+    copies, faults = set(), []
+    for item, namesakes in progress.bar("Comparing", total=len(suspects), unit="episodes", over=suspects):
+        stored = [] if item.ref.error else [*dict.fromkeys(i for i in namesakes.values() if i != LEFT_OUT)]
+        outcomes = files.retried(functools.partial(compare_each, dataset, reading, item, stored))
+        if outcomes and not isinstance(outcomes[-1], str):
+            held.episodes[item.ref.id] = stored[len(outcomes) - 1], marks[item.ref.id]
+            copies |= {pair for pair, index in namesakes.items() if index == stored[len(outcomes) - 1]}
+        else:
+            by_index = dict(zip(stored, outcomes, strict=True))
+            faults += [(pair, item.ref.id, by_index[i]) for pair, i in namesakes.items() if i in by_index]
+    if changed := {name: fault for pair, name, fault in faults if pair in copies or pair[0] == path}:
         raise SetupError(
             f"{counted(len(changed), 'episode')} of {dataset.name} changed at {path}, so nothing was added: "
             f"{listed([*changed])}. The first is {next(iter(changed.values()))} Restore them, or pass --overwrite in "
             "place of --append to build from the source as it is now. New recordings under old names need a folder "
             "of their own."
         )
-    for part in (part for part in parts if part.source.path in related):
-        held.prefix = held.prefix or part.prefix
-        for name, (index, _) in part.episodes.items():
-            if name in marks:
-                held.episodes.setdefault(name, (index, marks[name]))
+    for item, namesakes in suspects:  # What the original left out, or the copy cannot give, is not new either.
+        for index in (index for pair, index in namesakes.items() if pair in copies):
+            held.episodes.setdefault(item.ref.id, (index, ""))
+    originals = {pair[0] for pair in copies if pair[1] == pair[2]}
+    held.prefix = held.prefix or next((part.prefix for part in parts if part.source.path in originals), "")
     return held
 
 
@@ -154,19 +172,20 @@ def _is_as_built(dataset: Dataset, reading: Reading, items: Sequence[Item], part
 
 
 def compare_each(
-    dataset: Dataset, reading: Reading, item: Item, candidates: Sequence[tuple[Part, int]]
+    dataset: Dataset, reading: Reading, item: Item, indices: Sequence[int]
 ) -> list[Mapping[str, float] | str]:
     """Compares an episode with stored ones until one is equal. Returns each difference, and then any worst PSNRs."""
     outcomes: list[Mapping[str, float] | str] = []
     episode = None
-    for part, index in candidates:
+    for index in indices:
+        position = int(np.searchsorted(dataset.episode_indices, index))
         try:
             with blaming(item.ref):
                 if episode is None or reading.options.transform:  # A transform sees the id and the index.
-                    episode = prepare(reading, item._replace(id=part.prefix + item.ref.id, episode_index=index))
+                    stored_id = dataset.metadata(position)["episode_id"]
+                    episode = prepare(reading, item._replace(id=stored_id, episode_index=index))
                 if not isinstance(episode, PreparedEpisode):
                     raise Error(f"it is stored, but is now {episode.reason}.")
-                position = int(np.searchsorted(dataset.episode_indices, index))
                 return [*outcomes, comparison.compare(dataset, position, episode)]
         except BadEpisode as error:
             outcomes.append(str(error))

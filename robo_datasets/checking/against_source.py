@@ -90,14 +90,14 @@ def _compare_source(dataset: Dataset, parts: Sequence[Part], reading: Reading, i
 
     def check(item: Item) -> tuple[int, Mapping[str, float] | str]:
         """Returns the stored episode's index, and the difference or else the worst PSNRs."""
-        listed = [(part, part.episodes[item.ref.id][0]) for part in parts if item.ref.id in part.episodes]
-        if not (candidates := [(part, index) for part, index in listed if index != LEFT_OUT]):
+        listed = [part.episodes[item.ref.id][0] for part in parts if item.ref.id in part.episodes]
+        if not (candidates := [index for index in listed if index != LEFT_OUT]):
             is_known = listed or item.ref.error or any(part.prefix + item.ref.id in skipped for part in parts)
             if (took_all and not is_known) or (listed and is_whole and not _is_dropped(reading, item)):
                 return LEFT_OUT, f"episode {item.ref.id!r} is in the source but not in the dataset"
             return LEFT_OUT, {}
         outcomes = files.retried(lambda: growth.compare_each(dataset, reading, item, candidates))
-        index, outcome = candidates[len(outcomes) - 1][1], outcomes[-1]
+        index, outcome = candidates[len(outcomes) - 1], outcomes[-1]
         position = np.searchsorted(dataset.episode_indices, [index])
         if is_whole and (stored := (index, dataset.split_of(position[0]))) != (item.episode_index, item.split):
             outcome = f"episode {item.id!r} has the index and split {stored}, not {(item.episode_index, item.split)}"

@@ -74,7 +74,7 @@ def note_lines(notes: Iterable[Note], skipped: Sequence[Skipped], episodes: int)
 
 def _kind_of(skip: Skipped) -> str:
     """Returns a reason without what differs between episodes that fail alike: their names, files and numbers."""
-    return re.sub(r"\S*[/\\]\S*(?<!')(?=\s|$)|\d[\d,.]*", "", skip.reason.replace(skip.episode_id, ""))
+    return re.sub(r"\S*[/\\]\S*(?<!')(?=\s|$)|\d[\d,.]*", "", skip.reason.replace(repr(skip.episode_id), ""))
 
 
 def load_lines(manifest: Manifest, folder: UPath) -> list[str]:

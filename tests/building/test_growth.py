@@ -235,3 +235,32 @@ def test_a_mended_copy_still_knows_the_recording_that_it_came_from(tmp_path, bui
     folder = build(build(source, name="raw", image_format="jpeg"), exclude=1, image_format="jpeg")
     build(record(source, [3], side=16), append=True)
     assert held(folder) == {number: (f"episode_{number}", number) for number in (0, 2, 3)}
+
+
+def test_a_copy_under_other_ids_is_not_added_again(tmp_path, build):
+    (tmp_path / "all").mkdir()
+    folder = build(record(tmp_path / "all/day1", range(3)), exclude=1)
+    record(tmp_path / "all/day2", range(2), value=10)
+    for source in ("all", "all/day2", "all/day1", "all"):
+        build(tmp_path / source, append=True)
+        assert sorted(value for _, value in held(folder).values()) == [0, 2, 10, 11]
+    assert rd.verify(folder, source=tmp_path / "all").warnings == ()
+
+
+def test_an_exclusion_is_remembered_and_a_dropped_take_may_be_recorded_again(tmp_path, build):
+    source = record(tmp_path / "takes", range(3))
+    folder = build(source, transform=lambda episode: episode if episode["action"][0, 0] != 1 else None)
+    build(record(source, [3]), append=True, exclude=3)
+    build(record(source, [1, 3], value=20), append=True)
+    assert {index: value for index, (_, value) in held(folder).items()} == {0: 0, 1: 21, 2: 2}
+    with pytest.raises(rd.Error, match="episode_0, which cups holds already"):
+        build(source, append=True, exclude=0)
+
+
+def test_a_stated_rate_never_relabels_another_source(tmp_path, build):
+    fast, slow = (toy.build(tmp_path, [{"action": [hz]}], name=f"at_{hz}", rate_hz=hz) for hz in (30, 10))
+    assert "30 Hz; --source-rate makes that 29 Hz" in str(rd.info(build(fast, source_rate=29))["notes"])
+    with pytest.raises(rd.Error, match="29 Hz in the dataset, 10 Hz in"):
+        build(slow, append=True)
+    with pytest.raises(rd.Error, match="30 Hz in .*, 10 Hz in"):
+        build([fast, slow], name="both", source_rate=10)

@@ -85,6 +85,8 @@ def every_item(reading: Reading, part: int) -> list[Item]:
 def of(readings: Sequence[Reading], options: Options) -> Listing:
     """Lists the sources of a new dataset."""
     namer = Namer()
+    for reading in readings[1:]:  # Logs order their joints as the first source does.
+        vars(reading.source)["_first"] = readings[0].source
     items = [item for part, reading in enumerate(readings) for item in namer.name(every_item(reading, part), reading)]
     items.sort(key=lambda item: item.episode_index)
     chosen, excluded = choose(items, options, where=listed([reading.name for reading in readings]))

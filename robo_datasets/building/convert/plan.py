@@ -140,7 +140,7 @@ def _check_agreement(specs: Mapping[str, Spec], rates: Mapping[str, float | None
     found = [line for name, other in others for line in differences(spec, other, (first, name))]
     if len(set(rates.values())) > 1:
         each = listed([f"{rate:g} Hz in {name}" if rate else f"not stated in {name}" for name, rate in rates.items()])
-        remedy = "State it with --source-rate" if None in rates.values() else "Take steps at one with --rate"
+        remedy = "State the missing one with --source-rate" if None in rates.values() else "Choose one with --rate"
         found.append(f"the rate is {each}. {remedy}")
     if found:
         raise SetupError(

@@ -40,6 +40,7 @@ class Reading:
             raise SetupError(f"The source {place} does not exist. Check the path.")
         self.source: Source = source or detect.format_of(files.path(place or ""))()
         self.options = self.source.options = options
+        self.keeps_own_rate = False  # Whether `source_rate` is only for a source that states none.
         self.code = code_identity.of(self.source, options)
 
     @property
@@ -87,7 +88,8 @@ class Reading:
         options, takes = self.options, {*self.source.OPTIONS, *(self.source._reader() or self.source).OPTIONS}
         self.unused = [flag(key) for key in FOR_SOME_SOURCES if key in options.given() and key not in takes]
         self.facts = facts = dataclasses.replace(self.source.facts, notes=[*self.source.facts.notes])
-        facts.rate_hz = facts.rate_hz if "rate" in takes else options.source_rate or facts.rate_hz
+        if options.source_rate and "rate" not in takes:
+            self._state_rate(options.source_rate)
         self._resamples = options.rate is not None and "rate" not in takes
         if self._resamples and not facts.rate_hz:
             raise SetupError(f"{self.name} states no rate of its own, which --rate needs. Give it with --source-rate.")
@@ -117,6 +119,15 @@ class Reading:
         facts.rate_hz = options.rate or facts.rate_hz
         for each in options.transform or ():
             getattr(each.function, "update_facts", lambda facts: None)(facts)
+
+    def _state_rate(self, rate_hz: float) -> None:
+        if self.facts.rate_hz not in (None, rate_hz):
+            outcome = "is not applied to it" if self.keeps_own_rate else f"makes that {rate_hz:g} Hz"
+            self.facts.notes.append(f"{self.name} gives its rate as {self.facts.rate_hz:g} Hz; --source-rate {outcome}")
+            if self.keeps_own_rate:
+                self.options = dataclasses.replace(self.options, source_rate=None)
+                return
+        self.facts.rate_hz = rate_hz
 
     def fingerprints(self, refs: Sequence[EpisodeRef]) -> Sequence[str]:
         """Returns the text that changes with each episode: its own, or else that of its file."""

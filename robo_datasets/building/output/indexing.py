@@ -14,7 +14,7 @@ from robo_datasets import files
 from robo_datasets.building.output.workspace import WORK_FOLDER
 from robo_datasets.building.run import lock, pipeline
 from robo_datasets.building.run.workers import Tick
-from robo_datasets.errors import Error, SetupError, counted, listed
+from robo_datasets.errors import Error, SetupError, counted, listed, require_full_install
 from robo_datasets.options import Execution
 from robo_datasets.store import index, locate, manifest, records, report, tfds_folder, wire
 from robo_datasets.store.codecs import images
@@ -36,6 +36,7 @@ def index_rlds(
     source: files.Location, *, output: files.Location | None, data_dir: files.Location | None, execution: Execution
 ) -> str:
     """Writes an index for each shard that lacks a current one, then the manifest. Returns the report."""
+    require_full_install()
     folder = tfds_folder.find(locate.search(source, data_dir) or files.path(source))
     target = (
         folder if output is None or files.resolved(files.path(output)) == files.resolved(folder) else files.path(output)

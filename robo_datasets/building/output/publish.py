@@ -67,7 +67,9 @@ def publish(
     if not splits:
         raise Error(f"No episode can be built. The first fault: {skipped[0].reason}")
 
-    facts = _joined([listing.readings[part].facts for part in sorted({i.part for i in listing.items})], base, remarks)
+    facts = _joined(
+        [listing.readings[part].facts for part in sorted({i.part for i in listing.items} or {0})], base, remarks
+    )
     lossy = {name for receipt in receipts for name in receipt.lossy_cameras}
     # A part that a later one from the same place repeats in full is not kept, or daily appends would pile them up.
     kept = [old for old in earlier if not any(new.covers(old) for new in parts)]

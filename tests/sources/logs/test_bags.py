@@ -281,3 +281,12 @@ def test_transforms_and_video_storage_work_on_a_bag(built):
     assert_equal(
         result.episodes[0], {field: values[::-2] for field, values in expected(truth).items() if field != "times"}
     )
+
+
+def test_bags_given_one_by_one_get_one_order_of_joints(tmp_path):
+    sessions = [session(0), session(3)]
+    bags = [write(tmp_path / f"take{number}", each[0], "ros1") for number, each in enumerate(sessions)]
+    result = build(bags, tmp_path / "out")
+    for episode, (_, truth) in zip(result.episodes, sessions, strict=True):
+        assert_equal(episode, expected(truth))
+    assert rd.verify(result.folder, source=bags)
