@@ -67,7 +67,6 @@ setup(
         "tensorflow>=2.15",
         "tensorflow-datasets>=4.9.2,<4.10",  # We use a few of its private names.
         'zarr>=3.0.8; python_version >= "3.11"',
-        'zarr>=2.18; python_version < "3.11"',
     ],
     extras_require={**EXTRAS, "dev": DEVELOPMENT},
     entry_points={"console_scripts": ["robo-datasets = robo_datasets.cli.main:main"]},

@@ -1,4 +1,5 @@
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,42 @@ os.environ.update(
     HF_ENDPOINT="http://127.0.0.1:9",  # Tests that need a hub start their own.
     HF_HUB_DISABLE_TELEMETRY="1",
 )
+
+# In a trainer's environment (scripts/trainers.py --test) only the reading tests run, and this Python builds their data.
+BUILD_PYTHON = os.environ.get("ROBO_DATASETS_BUILD_PYTHON")
+READING = ["loading/test_*.py", "store/test_format_v*.py", "test_installs.py"]
+BUILD_LOOP = """
+import pickle, sys, toy
+answers, sys.stdout = sys.stdout.buffer, sys.stderr
+while sys.stdin.buffer.peek(1):
+    arguments, options = pickle.load(sys.stdin.buffer)
+    pickle.dump(str(toy.build(*arguments, **options)), answers)
+    answers.flush()
+"""
+
+
+def pytest_ignore_collect(collection_path):
+    if BUILD_PYTHON and collection_path.is_file():
+        needs_newer_tfds = collection_path.name == "test_data_source.py"
+        return needs_newer_tfds or not any(map(collection_path.match, READING))
+
+
+@pytest.fixture(scope="session", autouse=bool(BUILD_PYTHON))
+def builds_in_the_full_install():
+    import toy
+
+    tests = Path(__file__).parent
+    env = {**os.environ, "PYTHONPATH": str(tests.parent)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([BUILD_PYTHON, "-c", BUILD_LOOP], cwd=tests, env=env, **pipes) as builder:
+
+        def build(*arguments, **options):
+            pickle.dump((arguments, options), builder.stdin)
+            builder.stdin.flush()
+            return Path(pickle.load(builder.stdout))
+
+        toy.build = build
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +71,8 @@ def real_data_dir(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_pusht(recordings, real_data_dir):
     """The folder of the whole real PushT, built."""
+    if BUILD_PYTHON:
+        pytest.skip("PushT is built only in the full install")
     import robo_datasets as rd
 
     return Path(rd.build("pusht", source=recordings / "zarr/pusht", data_dir=real_data_dir).data_dir)
