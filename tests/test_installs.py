@@ -6,7 +6,9 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import toy
 
 import robo_datasets as rd
 
@@ -122,6 +124,40 @@ def test_a_builder_does_not_look_in_the_public_bucket(monkeypatch, tmp_path):
     monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", False)
     monkeypatch.setattr(gcs_utils, "exists", lambda path: pytest.fail(f"It looked at {path}"))
     assert not tfds.builder_cls("pusht")(data_dir=tmp_path).is_prepared()
+
+
+@needs_tfds
+def test_tfds_loads_plain_appended_and_video_datasets_with_and_without_our_import(run, tmp_path):
+    episodes = [toy.episode(5 + seed, seed, size=(16, 16)) for seed in range(3)]
+    toy.build(tmp_path, episodes, name="plain")
+    toy.build(tmp_path, episodes[:2], name="grown")
+    toy.build(tmp_path, episodes, name="grown", append=True)
+    toy.build(tmp_path, episodes, name="film", image_format="video", video_crf=0)
+    toy.build(tmp_path, episodes, name="pusht")  # Once we are imported, TFDS opens this with our builder.
+    program = """
+import sys, numpy as np, tensorflow_datasets as tfds
+tfds.core.utils.gcs_utils._is_gcs_disabled = True
+def load(name):
+    return tfds.load(name, data_dir=sys.argv[1], split="train")
+def save(label, name):
+    records = sorted(tfds.as_numpy(load(name)), key=lambda record: record["episode_metadata"]["episode_index"])
+    np.save(f"{sys.argv[1]}/{label}-{name}", [step["observation"]["image"] for r in records for step in r["steps"]])
+for name in ("plain", "grown", "pusht", "film"):
+    assert "robo_datasets" not in sys.modules
+    save("without", name)
+import robo_datasets as rd
+for name in ("plain", "grown", "pusht", "film"):
+    save("with", name)
+    windows = tfds.as_numpy(rd.window_dataset(load(name), length=1))
+    windows = sorted(windows, key=lambda window: (window["episode_index"], window["step_index"]))
+    np.save(f"{sys.argv[1]}/windows-{name}", [window["observation/image"][0] for window in windows])
+"""
+    run("python", "-c", program, tmp_path)
+    found = sorted(tmp_path.glob("*.npy"))
+    assert len(found) == 12
+    for file in found:
+        expected = np.concatenate([episode["observation/image"] for episode in episodes])
+        np.testing.assert_array_equal(np.load(file), expected, err_msg=file.name)
 
 
 def test_the_command_gives_the_one_version(cli):

@@ -75,6 +75,8 @@ class Builder(Source, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
             super().__init__(data_dir=data_dir and str(files.path(data_dir)), **keywords)
         except json_format.ParseError as error:
             raise _damaged(self.data_dir, error) from error
+        if _is_tfds_command() and "--download_only" in sys.argv and self.url_infos is None:
+            raise SystemExit(f"Error: {self.name} lists no files to download ahead. Leave out --download_only.")
         self.notes: list[str] = []  # Append a warning about the whole source to have it in the report.
         self._not_own = {*vars(self), *_CACHED} - own
 
