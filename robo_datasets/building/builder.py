@@ -94,7 +94,7 @@ class Builder(Source, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
             raise needs_source(self.name)
         self._reader_location = files.path(source)
         self.reader = (detect.named(self.FORMAT) if self.FORMAT else detect.format_of(self._reader_location))()
-        self.reader.options = self.options
+        self.reader.options, self.reader._stored = self.options, self._stored
         return self.reader.list_episodes(self._reader_location)
 
     def read_episode(self, episode: EpisodeRef) -> Episode | None:
@@ -109,7 +109,7 @@ class Builder(Source, tfds.core.dataset_builder.FileReaderBuilder, skip_registra
     @functools.cached_property
     def _settings(self) -> list[str]:
         """Names the attributes that were set on the instance before it first listed."""
-        return sorted(vars(self).keys() - self._not_own - {"_not_own", "options"})
+        return sorted(vars(self).keys() - self._not_own - {"_not_own", "_stored", "options"})
 
     @property
     def facts(self) -> Facts:
