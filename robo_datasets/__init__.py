@@ -1,9 +1,8 @@
 """Robot-learning datasets as ordinary RLDS. Importing this registers the builders with TFDS."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
-from robo_datasets import registry
+from robo_datasets import errors, registry
 
 if TYPE_CHECKING:
     from robo_datasets.building.api import build
@@ -67,7 +66,7 @@ registry.register()
 def __getattr__(name: str) -> Any:
     if name not in _EXPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+    return errors.import_public(f"{__name__}.{_EXPORTS[name]}", name)
 
 
 def __dir__() -> list[str]:

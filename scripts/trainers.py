@@ -56,7 +56,8 @@ TRAINERS = {
 def run(*command: object, **environment: str) -> str:
     """Returns a command's output, or exits with it."""
     inherited = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=inherited | environment)
+    away = ROOT / "scripts"  # In the checkout's root, Python would import the package from there.
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, env=inherited | environment, cwd=away)
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
