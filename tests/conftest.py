@@ -24,7 +24,10 @@ import pickle, sys, toy
 answers, sys.stdout = sys.stdout.buffer, sys.stderr
 while sys.stdin.buffer.peek(1):
     arguments, options = pickle.load(sys.stdin.buffer)
-    pickle.dump(str(toy.build(*arguments, **options)), answers)
+    try:
+        pickle.dump(toy.build(*arguments, **options), answers)
+    except Exception as error:
+        pickle.dump(error, answers)
     answers.flush()
 """
 
@@ -47,7 +50,9 @@ def builds_in_the_full_install():
         def build(*arguments, **options):
             pickle.dump((arguments, options), builder.stdin)
             builder.stdin.flush()
-            return Path(pickle.load(builder.stdout))
+            if isinstance(answer := pickle.load(builder.stdout), Exception):
+                raise answer
+            return answer
 
         toy.build = build
         yield

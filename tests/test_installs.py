@@ -130,7 +130,7 @@ def test_a_builder_does_not_look_in_the_public_bucket(monkeypatch, tmp_path):
 def test_tfds_loads_plain_appended_and_video_datasets_with_and_without_our_import(run, tmp_path):
     episodes = [toy.episode(5 + seed, seed, size=(16, 16)) for seed in range(3)]
     toy.build(tmp_path, episodes, name="plain")
-    toy.build(tmp_path, episodes[:2], name="grown")
+    toy.build(tmp_path, episodes, name="grown", episodes="0:2")
     toy.build(tmp_path, episodes, name="grown", append=True)
     toy.build(tmp_path, episodes, name="film", image_format="video", video_crf=0)
     toy.build(tmp_path, episodes, name="pusht")  # Once we are imported, TFDS opens this with our builder.
