@@ -4,15 +4,19 @@ A pickle would not do: it names a module's function without its code, and stamps
 """
 
 import contextlib
+import datetime
 import dis
+import enum
 import functools
 import hashlib
+import importlib.machinery
+import numbers
 import re
 import sys
 import sysconfig
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -21,7 +25,8 @@ from robo_datasets import registry
 from robo_datasets.options import Named, Options
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, PurePath, np.generic, np.dtype)
+_PLAIN: tuple[type, ...] = (type(None), bool, int, float, complex, str, bytes, range, PurePath, np.generic, np.dtype)
+_PLAIN += (slice, numbers.Number, datetime.date, datetime.timedelta, enum.Enum)
 _CHANGERS = ("append", "add", "extend", "update", "setdefault", "insert", "pop", "remove", "discard", "clear")
 _SETS_ITEM = re.compile(r"LOAD_(FAST|CONST)\w* (LOAD_ATTR )?(STORE_SUBSCR|COPY|DUP_TOP_TWO)")
 _seen: dict[str, tuple[Named, ...]] = {}
@@ -101,6 +106,8 @@ def _parts(value: Any) -> Iterator[object]:
         yield from (value.__func__, value.__self__)
     elif isinstance(value, staticmethod | classmethod | property | functools.cached_property):
         yield from (getattr(value, name, None) for name in ("__func__", "fget", "func"))
+    elif isinstance(value, re.Pattern):
+        yield from (value.pattern, value.flags)
     elif isinstance(value, functools.partial):
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, types.ModuleType):
@@ -134,7 +141,10 @@ def _state(value: Any) -> Iterator[object]:
     elif hasattr(value, "__wrapped__"):  # A cached or compiled function.
         yield value.__wrapped__
     else:
-        attributes, is_own = getattr(value, "__dict__", {}), not _in_library(kind.__module__)
+        attributes, is_own = (
+            getattr(value, "__dict__", {}),
+            kind.__name__.endswith("Namespace") or not _in_library(kind.__module__),
+        )
         changed = _changed_by_methods(kind) if is_own else ()
         yield {
             k: held for k, held in attributes.items() if (is_own or isinstance(held, np.ndarray)) and k not in changed
@@ -183,10 +193,18 @@ def _globals(function: types.FunctionType, changed: Collection[str]) -> Iterator
     """Yields the globals that the function uses, and what it may take from those that are the user's modules."""
     instructions = list(_instructions(function.__code__))
     attributes = [each.argval for each in instructions if each.opname in ("LOAD_ATTR", "LOAD_METHOD")]
-    for name in (each.argval for each in instructions if each.opname == "LOAD_GLOBAL" and each.argval not in changed):
-        yield (value := function.__globals__.get(name))
+    for name in (each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
+        value = function.__globals__.get(name)
         if isinstance(value, types.ModuleType) and not _in_library(value.__name__):
             yield from map(vars(value).get, attributes)
+        if name not in changed:
+            yield value
+    for name in (each.argval for each in instructions if each.opname == "IMPORT_NAME"):
+        # It may not be loaded yet, so its file stands for it.
+        found = importlib.machinery.PathFinder.find_spec(name.partition(".")[0]) if name else None
+        if found and found.origin and not (found.origin.startswith(_LIBRARY_FOLDERS) or found.name == "robo_datasets"):
+            file = Path(found.origin).parent.joinpath(*name.split(".")[1:]).with_suffix(".py")
+            yield (file if "." in name and file.is_file() else Path(found.origin)).read_bytes()
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:

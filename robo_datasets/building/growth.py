@@ -10,6 +10,7 @@ import numpy as np
 from robo_datasets import files, progress
 from robo_datasets.building import code_identity
 from robo_datasets.building.convert import comparison, listing
+from robo_datasets.building.convert.comparison import RELABELLED
 from robo_datasets.building.convert.episode import PreparedEpisode, prepare
 from robo_datasets.building.convert.faults import BadEpisode, blaming
 from robo_datasets.building.convert.listing import Item, Listing
@@ -21,7 +22,16 @@ from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.ledger import LEFT_OUT, Part
 
 _FOR_ONE_RUN = ("episodes", "exclude", "max_examples_per_split", "num_shards")
-_MAY_DIFFER = (*_FOR_ONE_RUN, "skip_bad", "allow_missing_chunks", "trim_video", "source_rate", "rename", "transform")
+_MAY_DIFFER = (
+    *_FOR_ONE_RUN,
+    "skip_bad",
+    "allow_missing_chunks",
+    "trim_video",
+    "source_rate",
+    "rate",
+    "rename",
+    "transform",
+)
 
 
 @dataclasses.dataclass
@@ -64,6 +74,11 @@ def options_for(parts: Sequence[Part], given: Options, locations: Sequence[Any],
     paths = [str(files.canonical(location)) for location in locations if location is not None]
     part = next((part for part in reversed(parts) if part.source.path in paths), parts[0])
     stored, asked = stored_options(part, given.transform, name=name), given.given()
+    if len(locations) > 1:  # A merge counts episodes over all its sources, and an append within one.
+        if asked.get("exclude") == part.options.get("exclude"):
+            asked.pop("exclude", None)  # The ledger has those.
+        if asked.keys() & {"episodes", "exclude"}:
+            raise SetupError("To choose episodes with --episodes or --exclude, append one source at a time.")
     if fixed := [key for key, value in asked.items() if key not in _MAY_DIFFER and value != getattr(stored, key)]:
         raise SetupError(
             f"{name} was built with another {listed([flag(key) for key in fixed])}, and an append uses the stored "
@@ -144,14 +159,16 @@ def _held(dataset: Dataset, parts: Sequence[Part], reading: Reading, items: Sequ
             held.episodes[item.ref.id] = stored[len(outcomes) - 1], marks[item.ref.id]
             copies |= {pair for pair, index in namesakes.items() if index == stored[len(outcomes) - 1]}
         else:
+            copies |= {
+                pair for pair, i in namesakes.items() if i in stored and RELABELLED in str(outcomes[stored.index(i)])
+            }
             by_index = dict(zip(stored, outcomes, strict=True))
             faults += [(pair, item.ref.id, by_index[i]) for pair, i in namesakes.items() if i in by_index]
     if changed := {name: fault for pair, name, fault in faults if pair in copies or pair[0] == path}:
         raise SetupError(
             f"{counted(len(changed), 'episode')} of {dataset.name} changed at {path}, so nothing was added: "
-            f"{listed([*changed])}. The first is {next(iter(changed.values()))} Restore them, or pass --overwrite in "
-            "place of --append to build from the source as it is now. New recordings under old names need a folder "
-            "of their own."
+            f"{listed([*changed])}. The first is {next(iter(changed.values()))} Restore them, or build the source as "
+            "it is now under another --name. New recordings under old names need a folder of their own."
         )
     for item, namesakes in suspects:  # What the original left out, or the copy cannot give, is not new either.
         for index in (index for pair, index in namesakes.items() if pair in copies):

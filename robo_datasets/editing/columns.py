@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from robo_datasets import limits
-from robo_datasets.editing.episode import Column, Episode, LeftOut, common_length
+from robo_datasets.editing.episode import Column, Episode, LeftOut, common_length, has_steps
 from robo_datasets.editing.frames import Frames, Held, Reel, Runs, Stream
 from robo_datasets.errors import Error, SetupError
 from robo_datasets.store.codecs import images
@@ -85,6 +85,14 @@ def settle(
     return columns
 
 
+def steps_in(columns: Columns) -> int | None:
+    """Returns the length of settled columns, or None if none of them has steps."""
+    for name, column in columns.items():
+        if isinstance(column, Column) and has_steps(name, column.values):
+            return len(column.values) if isinstance(column.values, Frames) else int(column.values.shape[0])
+    return None
+
+
 def flattened(episode: Episode, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in episode.items():
         if isinstance(value, Mapping):
@@ -106,6 +114,10 @@ def _column(name: str, entry: Any, again: Any, declared: bool | None) -> tuple[C
             raise SetupError(f"{name!r} is given as the name {str(values)[:200]!r}. Give the frames, not their file.")
         return dataclasses.replace(column, values=values), None
     if isinstance(values, Frames | Reel):
+        if kind == "tensor" or column.encoding:
+            raise SetupError(
+                f"{name!r} is a camera, which --image-format encodes. For a tensor, give np.asarray(frames)."
+            )
         is_float = column.frame_dtype == "float32"
         frames = values if isinstance(values, Frames) else Frames(values, name, is_float)
         return dataclasses.replace(column, values=frames), len(frames)

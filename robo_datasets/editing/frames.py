@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from robo_datasets import limits
-from robo_datasets.errors import Error, in_user_code
+from robo_datasets.errors import Error, SetupError, in_user_code
 from robo_datasets.store.codecs import images
 from robo_datasets.store.wire import Malformed
 
@@ -194,7 +194,7 @@ class Frames:
         return f"<Frames of {self.name!r}: {len(self):,}>"
 
     def map(self, function: Callable[[np.ndarray], Any]) -> "Frames":
-        """Returns these frames with `function(frame)` in place of each. It runs when they are read."""
+        """Returns these frames with `function(frame)` in place of each. It runs late, and must keep no state."""
         return dataclasses.replace(self, maps=(*self.maps, function))
 
     @property
@@ -213,7 +213,14 @@ class Frames:
     def first(self) -> np.ndarray:
         if not len(self.reel):
             raise Error(f"{self.name!r} has no frames. Remove the episode, or leave the camera out with --fields.")
-        return np.array(self.decode(next(self.reel.read(self.positions[:1] if len(self) else np.zeros(1, int))), 0))
+        item = next(self.reel.read(self.positions[:1] if len(self) else np.zeros(1, int)))
+        frame = np.array(self.decode(item, 0))
+        if self.maps and self.decode(item, 0).tobytes() != frame.tobytes():
+            raise SetupError(
+                f"The function mapped over {self.name!r} gives two results for one frame. It runs on a frame more than "
+                "once, so it must keep no state and draw no random numbers."
+            )
+        return frame
 
     def items(self) -> Iterator[Any]:
         """Yields the chosen frames as the reel has them, before decoding and maps."""

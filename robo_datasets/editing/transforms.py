@@ -43,6 +43,13 @@ def apply(transform: Named, columns: Columns, identity: Mapping[str, Any]) -> Co
         if isinstance(known := columns.get(origin), Column) and not isinstance(entry, LeftOut):
             entries[name] = _inherit(column, known, renamed_from=origin if origin != name else None)
     left_out = {name: column for name, column in columns.items() if isinstance(column, LeftOut)}
+    lengths = {
+        name: len(values)
+        for name, values in result.items()
+        if isinstance(values, np.ndarray | Frames) and getattr(values, "ndim", 1) and has_steps(name, values)
+    }
+    if len(set(lengths.values())) > 1:
+        raise Error(f"{transform.name} returned fields of several lengths: {lengths}. Cut them together with rd.take.")
     with in_user_code(transform.function):  # Its columns may be lazy.
         return settle({**left_out, **unused, **entries})
 

@@ -66,7 +66,7 @@ class BuiltSource(Source):
                 doc=field.doc,
                 lossy=[EARLIER_LOSS] if field.lossy else [],
                 frame_dtype="float32" if field.is_camera and field.dtype == "float32" else None,
-                encoding="bytes" if field.encoding == "bytes" else None,
+                encoding=None if field.is_camera or field.encoding == "plain" else field.encoding,
             )
         scalars = dataset.metadata(position)
         for field in dataset.manifest.metadata_fields:

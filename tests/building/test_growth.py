@@ -264,3 +264,22 @@ def test_a_stated_rate_never_relabels_another_source(tmp_path, build):
         build(slow, append=True)
     with pytest.raises(rd.Error, match="30 Hz in .*, 10 Hz in"):
         build([fast, slow], name="both", source_rate=10)
+
+
+def test_a_copy_with_other_words_is_a_change_and_no_new_recording(tmp_path, build):
+    takes = [toy.episode(2) | {"language_instruction": text} for text in ("lift", "raise")]
+    first, second = (toy.build(tmp_path, [take], name=f"take_{number}") for number, take in enumerate(takes))
+    build(first)
+    with pytest.raises(rd.Error, match="changed.*raise in the source but lift"):
+        build(second, append=True)
+
+
+def test_the_command_of_a_merge_appends_too(tmp_path, build):
+    sources = [record(tmp_path / name, range(2), value=value) for name, value in (("a", 0), ("b", 10))]
+    folder = build(sources, exclude=2)
+    build(
+        [record(source, [2], value=value) for source, value in zip(sources, (0, 10), strict=True)],
+        exclude=2,
+        append=True,
+    )
+    assert sorted(value for _, value in held(folder).values()) == [0, 1, 2, 11, 12]

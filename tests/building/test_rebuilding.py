@@ -1,6 +1,8 @@
 """A result never depends on something that the build did not record."""
 
+import importlib
 import re
+import types
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import toy
 from source_files import is_published, rollout, write_rollouts
 
 import robo_datasets as rd
+from robo_datasets.building import code_identity
 from robo_datasets.building.output.workspace import Workspace
 
 
@@ -130,3 +133,18 @@ def test_a_source_of_ones_own_is_detected_built_and_verified(tmp_path):
     folder = rd.build(tmp_path / "a.tally", name="mine", data_dir=tmp_path).data_dir
     assert (rd.episodes(folder)[0]["action"].tolist(), rd.info(folder)["robot"]) == ([1, 2], "abacus")
     assert rd.verify(folder, source=tmp_path / "a.tally").steps == 2
+
+
+@pytest.mark.parametrize("use", ["import helper; helper.update(e)", "helper.update(e)", "helper.PATTERN.match('')"])
+def test_a_transform_is_known_by_its_helpers_too(tmp_path, monkeypatch, use):
+    monkeypatch.syspath_prepend(tmp_path)
+    hashes = []
+    for number in (1, 1, 2):
+        code = f"import re\nPATTERN = re.compile('{number}')\ndef update(e):\n    return {number}\n"
+        (tmp_path / "helper.py").write_text(code)
+        importlib.invalidate_caches()
+        scope = {"__name__": "mine", "helper": types.ModuleType("helper")}
+        exec(code, vars(scope["helper"]))
+        exec(f"def mend(e):\n    {use}", scope)
+        hashes.append(code_identity.digest(scope["mend"]))
+    assert hashes[0] == hashes[1] != hashes[2]

@@ -1,6 +1,7 @@
 """Episode transforms, through real builds."""
 
 import io
+import itertools
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import robo_datasets as rd
 from robo_datasets.store.dataset import Dataset
 
 IMAGE = "observation/image"
+TICKS = itertools.count()
 
 
 def counting(steps, start=0):
@@ -132,7 +134,8 @@ def failing(episode):
         (failing, r"(?s)episode 'episode_0'.*failing failed.*Traceback.*line \d+, in failing.*KeyError: 'nonesuch'"),
         (lambda e: e | {IMAGE: e[IMAGE].map(failing)}, r"(?s)episode 'episode_0'.*in failing.*IndexError"),
         (lambda e: e | {IMAGE: e[IMAGE].map(lambda frame: frame + 0.5)}, "pixels are whole numbers"),
-        (lambda e: e | {"action": e["action"][1:]}, "has 3 steps but 'action' has 2"),
+        (lambda e: e | {"action": e["action"][1:]}, "several lengths.*'action': 2.*rd.take"),
+        (lambda e: e | {IMAGE: e[IMAGE].map(lambda frame: frame + next(TICKS) % 9)}, "keep no state"),
         (lambda e: e | {"episode_metadata/episode_index": 7}, "changed 'episode_metadata/episode_index'"),
         (lambda e: rd.take(e, []), "no steps. Have the transform return None"),
         (lambda e: [e], "returned a list"),
@@ -170,6 +173,7 @@ def test_rename_and_exclude(tmp_path):
     ("options", "message"),
     [
         ({"rename": "acton=a"}, "Did you mean 'action'"),
+        ({"rename": "acton=action"}, "Did you mean 'action'"),
         ({"rename": "action=observation/state"}, "makes both"),
         ({"exclude": 9}, "No episode 9"),
         ({"exclude": 0}, "leaves no episode"),
@@ -251,3 +255,9 @@ def test_no_time_is_lost_whatever_the_clock_is_called(tmp_path, name, dtype):
 def test_a_file_name_is_no_camera(tmp_path):
     with pytest.raises(rd.Error, match="'top.mp4'. Give the frames"):
         toy.build(tmp_path, [counting(2) | {IMAGE: rd.Column("top.mp4", kind="video")}])
+
+
+def test_swapping_two_cameras_recolours_only_the_one_named(tmp_path):
+    blue = np.zeros((1, 4, 4, 3), np.uint8) + np.uint8([0, 0, 9])
+    [found] = rd.episodes(toy.build(tmp_path, [{"a": blue, "b": 2 * blue}], rename={"a": "b", "b": "a"}, bgr="a"))
+    assert [found[name][0, 0, 0].tolist() for name in "ab"] == [[18, 0, 0], [0, 0, 9]]

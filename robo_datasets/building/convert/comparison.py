@@ -14,6 +14,8 @@ from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import Field
 
 _PIXELS_AT_ONCE = 64 << 20
+RELABELLED = "Its numbers and frames are equal."
+
 _VALUES_AT_ONCE = 1 << 22
 
 
@@ -24,15 +26,25 @@ def compare(dataset: Dataset, position: int, episode: PreparedEpisode) -> dict[s
         raise Error(f"the source has {episode.length} steps but {steps} are stored.")
     episode.conform(Spec(stored.fields, stored.metadata_fields, "the stored dataset", is_shared=True))
     for field in stored.fields:
-        if not field.is_camera:
+        if field.is_numeric:
+            _compare_values(dataset, position, episode, field)
+    worst = {name: _compare_frames(dataset, position, name, camera) for name, camera in episode.cameras.items()}
+    try:
+        _compare_labels(dataset, position, episode)
+    except Error as error:
+        raise Error(f"{error} {RELABELLED}") from error
+    return {name: psnr for name, psnr in worst.items() if psnr is not None}
+
+
+def _compare_labels(dataset: Dataset, position: int, episode: PreparedEpisode) -> None:
+    for field in dataset.manifest.fields:
+        if field.is_text:
             _compare_values(dataset, position, episode, field)
     metadata = dataset.metadata(position)
     for name, value in episode.metadata(0).items():
         # As text, so that NaN equals NaN. The build gives the id and index, which are the caller's to check.
         if name not in ("episode_id", "episode_index") and repr(value) != repr(metadata[name]):
             raise Error(f"its metadata {name!r} is {value!r} in the source but {metadata[name]!r} as stored.")
-    worst = {name: _compare_frames(dataset, position, name, camera) for name, camera in episode.cameras.items()}
-    return {name: least for name, least in worst.items() if least is not None}
 
 
 def _compare_values(dataset: Dataset, position: int, episode: PreparedEpisode, field: Field) -> None:

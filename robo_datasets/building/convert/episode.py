@@ -11,8 +11,8 @@ from robo_datasets.building.convert.notes import Remarks
 from robo_datasets.building.convert.reading import Reading
 from robo_datasets.building.convert.spec import ORIGIN_SUFFIX, Spec, mismatch
 from robo_datasets.building.convert.tensors import Tensor
-from robo_datasets.editing.columns import Columns
-from robo_datasets.editing.episode import Column, LeftOut, has_steps
+from robo_datasets.editing.columns import Columns, steps_in
+from robo_datasets.editing.episode import Column, LeftOut
 from robo_datasets.editing.frames import Frames
 from robo_datasets.errors import Error
 from robo_datasets.selection import choose_fields
@@ -32,13 +32,10 @@ class PreparedEpisode:
         self.cameras: dict[str, Camera] = {}
         self.tensors: dict[str, Tensor] = {}
         self.scalars: dict[str, Tensor] = {}
-        self.named = list(columns)  # Stored or left out.
-        read = {name: column for name, column in columns.items() if isinstance(column, Column)}
-        stepped = next((column.values for name, column in read.items() if has_steps(name, column.values)), None)
-        if stepped is None:
-            choose_fields(reading.options.fields or (), self.named, where=f"episode {item.ref.id!r}")
+        if (length := steps_in(columns)) is None:
+            choose_fields(reading.options.fields or (), list(columns), where=f"episode {item.ref.id!r}")
             raise Error("it has no column of numbers or frames. Check --fields, and what the source holds.")
-        self.length = len(stepped) if isinstance(stepped, Frames) else int(stepped.shape[0])
+        self.length = length
         if not self.length and reading.options.transform:
             raise Error("it has no steps. Have the transform return None to drop it.")
         if not self.length:

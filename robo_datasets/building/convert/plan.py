@@ -63,7 +63,7 @@ class _Probe:
     steps: int
     step_bytes: int
     notes: list[Note]
-    names: list[str]  # Every field that an option may name.
+    names: list[str]  # Every field that an option may name: the source's, and then the dataset's.
     cameras: list[str]
 
 
@@ -126,8 +126,8 @@ def _check_names(options: Options, probes: Collection[_Probe]) -> None:
         choose_fields(
             [name if any(covers(name, each) for each in names) else options.renamed(name)], names, where=where
         )
-    for old, new in (options.rename or {}).items():
-        if not any(covers(old, each) or covers(new, each) for each in names):
+    for old in options.rename or ():
+        if not any(covers(old, each) for each in names):
             raise unknown("field", old, names, where=where)
     cameras = [name for probe in probes for name in probe.cameras]
     for name in (*(options.bgr or ()), *(options.as_camera or ())):
@@ -140,7 +140,11 @@ def _check_agreement(specs: Mapping[str, Spec], rates: Mapping[str, float | None
     found = [line for name, other in others for line in differences(spec, other, (first, name))]
     if len(set(rates.values())) > 1:
         each = listed([f"{rate:g} Hz in {name}" if rate else f"not stated in {name}" for name, rate in rates.items()])
-        remedy = "State the missing one with --source-rate" if None in rates.values() else "Choose one with --rate"
+        remedy = (
+            "State the missing one with --source-rate"
+            if None in rates.values()
+            else "Choose one with --rate, or correct one with --source-rate"
+        )
         found.append(f"the rate is {each}. {remedy}")
     if found:
         raise SetupError(
@@ -186,5 +190,5 @@ def _probe_episode(reading: Reading, item: Item) -> _Probe | None:
             tensor.take(0, 1)
         step_bytes = sum(tensor.step_bytes() for tensor in episode.tensors.values())
         step_bytes += sum(camera.step_bytes() for camera in episode.cameras.values())
-    names = [*episode.named, *(field.name for field in spec.fields)]
+    names = [*reading.source_fields, *(field.name for field in spec.fields)]
     return _Probe(spec, episode.length, step_bytes, episode.remarks.notes(item.id), names, [*episode.cameras])

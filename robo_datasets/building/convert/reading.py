@@ -11,7 +11,7 @@ import numpy as np
 from robo_datasets import files, limits
 from robo_datasets.building import code_identity
 from robo_datasets.editing import transforms
-from robo_datasets.editing.columns import Columns, settle
+from robo_datasets.editing.columns import Columns, settle, steps_in
 from robo_datasets.editing.episode import Column, LeftOut
 from robo_datasets.editing.frames import Frames
 from robo_datasets.errors import Error, SetupError, listed
@@ -41,6 +41,7 @@ class Reading:
         self.source: Source = source or detect.format_of(files.path(place or ""))()
         self.options = self.source.options = options
         self.keeps_own_rate = False  # Whether `source_rate` is only for a source that states none.
+        self.source_fields: Sequence[str] = ()  # Those of the episode read last, before any was renamed.
         self.code = code_identity.of(self.source, options)
 
     @property
@@ -97,8 +98,10 @@ class Reading:
         def own(name: str, function: Any, **keywords: Any) -> list[Named]:
             return [Named(flag(name), functools.partial(function, **keywords))] if getattr(options, name) else []
 
+        new_names = (options.rename or {}).values()
         as_camera, bgr = (
-            (*names, *map(options.renamed, names)) for names in (options.as_camera or (), options.bgr or ())
+            tuple(name if name in new_names else options.renamed(name) for name in names or ())
+            for names in (options.as_camera, options.bgr)
         )
         self._edits = [
             *own("rename", transforms.rename, renamed=options.renamed),
@@ -191,12 +194,13 @@ class Reading:
                 f"--rate would falsify the actions of {self.name}, which are deltas: {sign}. Add them up over each "
                 "new step with --transform, or skip steps while loading."
             )
+        self.source_fields, length = [*columns], steps_in(columns)
         identity = {METADATA + "episode_id": episode_id, METADATA + "episode_index": index}
         for edit in self._edits:
             if (columns := transforms.apply(edit, columns, identity)) is None:
                 return LeftOut("dropped, as nothing moves" if edit.name == "--trim-idle" else f"dropped by {edit.name}")
         edits_steps = any(not getattr(each.function, "keeps_steps", False) for each in self.options.transform or ())
-        if edits_steps or self.options.trim_idle or self._resamples:  # The flags follow the steps that remain.
+        if edits_steps or self._resamples or steps_in(columns) != length:  # The flags follow the steps that remain.
             columns = {name: column for name, column in columns.items() if name not in (each.name for each in FLAGS)}
         return dict(columns)
 
