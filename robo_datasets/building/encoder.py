@@ -69,7 +69,7 @@ class Encoder:
                 result = getattr(self.function, "predict_on_batch", self.function)(prepared)
                 parts = result if isinstance(result, tuple | list) else [result]
                 named = result.items() if isinstance(result, Mapping) else enumerate(parts)
-                arrays = {name: _copy(part) for name, part in named}
+                arrays: dict[Any, np.ndarray] = {name: _copy(part) for name, part in named}
         except Exception as error:
             raise SetupError(f"{given} failed with {describe(error)}") from error
         count, shapes = len(frames), [list(array.shape) for array in arrays.values()]

@@ -75,10 +75,10 @@ def encode(
     transform = Named(f"the encoder {encoding.encoder.name}", encoding)
     if built and not _can_grow(built, source, transform):
         print(f"{name} is already built in {built.folder}; nothing to do.")
-        return tfds.builder_from_directory(str(built.folder))  # type: ignore[no-any-return]
+        return tfds.builder_from_directory(str(built.folder))
     reader = BuiltSource()
     vars(reader)["code"] = encoding.encoder.function  # A source's functions go whole to workers that lack them.
-    return inspect.unwrap(build)(  # type: ignore[no-any-return]  # With flags in its messages.
+    return inspect.unwrap(build)(  # With flags in its messages.
         reader,
         source=source.folder,
         name=name,

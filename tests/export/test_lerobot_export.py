@@ -19,6 +19,7 @@ def episode(number):
         "observation/state": rd.Column(rng.normal(size=(steps, 3)).astype(np.float32), names=["x", "y", "z"]),
         "observation/mono": rng.integers(0, 256, (steps, 16, 16, 1), dtype=np.uint8),
         "observation/image_points": rng.normal(size=(steps, 4, 2)).astype(np.float32),
+        "observation/depth": rd.Column(rng.integers(0, 60_000, (steps, 8, 9, 1), dtype=np.uint16), doc="Depth in mm."),
         "observation/mode": ["fast"] * steps,
         "language_instruction": ["lift the cup"] * (steps - 1) + [f"pose {number % 2} à côté"],
         "timestamp": np.arange(steps, dtype=np.float32) ** 2,
@@ -72,7 +73,10 @@ def test_every_step_is_equal_across_files_and_pieces(built, cli, tmp_path, read_
 @VERSIONS
 def test_building_it_back_gives_the_same_dataset(built, cli, tmp_path, version):
     cli("export", "lerobot", built, "-o", tmp_path / "out", "--version", version)
-    again = rd.episodes(rd.build(tmp_path / "out", name="again", data_dir=tmp_path, workers=1).data_dir)
+    folder = rd.build(tmp_path / "out", name="again", data_dir=tmp_path, workers=1).data_dir
+    again, [held_out] = rd.episodes(folder), rd.episodes(folder, "eval").metadata
+    assert (held_out["source_episode_id"], held_out["success"]) == ("episode_1", False)
+    assert info(tmp_path / "out")["features"]["observation.images.depth"]["info"]["depth_unit"] == "mm"
     for before, after in zip(rd.episodes(built), again, strict=True):
         for name in before.keys() - {"timestamp", "observation/mode", "observation/mono"}:
             np.testing.assert_array_equal(after[name], before[name], strict=True, err_msg=name)

@@ -56,7 +56,12 @@ class Feature:
 
     def entry(self) -> dict[str, Any]:
         names = ("height", "width", "channels") if self.is_picture else self.field.names
-        info = {"info": {"is_depth_map": True}} if self.dtype == "image" else {}
+        unit = re.fullmatch(r"Depth in (mm?)\.", self.field.doc)  # As LeRobot's reader words it.
+        info = (
+            {"info": {"is_depth_map": True, **({"depth_unit": unit[1]} if unit else {})}}
+            if self.dtype == "image"
+            else {}
+        )
         return {"dtype": self.dtype, "shape": self.shape, "names": names, **info}
 
     def read(self, dataset: Dataset, episode: int, start: int, stop: int) -> np.ndarray:

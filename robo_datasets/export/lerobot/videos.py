@@ -19,7 +19,7 @@ from robo_datasets.store.stored_video import StoredVideo
 
 _PLAYABLE = ("av1", "h264", "hevc", "mpeg4", "vp9")
 _SMALL_PIXELS = 128 * 128  # Such a frame has no detail to spare, and is cheap to keep whole.
-_CRF = 15  # At x264's usual quality, a frame of a slow scene can come out nearer its neighbour than itself.
+_CRF = 10  # At x264's usual quality, a frame of a slow scene can come out nearer its neighbour than itself.
 _KEYFRAME_INTERVAL = 2  # LeRobot's own: it decodes from the last keyframe for every sample.
 
 
@@ -94,7 +94,7 @@ class VideoFile:
         with av.open(io.BytesIO(), "w", format="null") as unused:  # A stream from a template opens no encoder.
             template = unused.add_stream(setup.codec, rate=rate)
             self._stream: Any = self._container.add_stream_from_template(template)
-        codec = self._stream.codec_context
+        codec: Any = self._stream.codec_context
         codec.extradata, codec.height, codec.width = setup.extradata or None, setup.height, setup.width
         codec.pix_fmt, codec.colorspace, codec.color_range = setup.pixel_format, setup.colorspace, setup.color_range
         self._stream.time_base = 1 / rate
