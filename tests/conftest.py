@@ -33,9 +33,9 @@ while sys.stdin.buffer.peek(1):
 
 
 def pytest_ignore_collect(collection_path):
-    if BUILD_PYTHON and collection_path.is_file():
+    if BUILD_PYTHON:
         needs_newer_tfds = collection_path.name == "test_data_source.py"
-        return needs_newer_tfds or not any(map(collection_path.match, READING))
+        return needs_newer_tfds or not any(map(collection_path.match, ["tests", "loading", "store", *READING]))
 
 
 @pytest.fixture(scope="session", autouse=bool(BUILD_PYTHON))
