@@ -19,11 +19,13 @@ os.environ.update(
 # In a trainer's environment (scripts/trainers.py --test) only the reading tests run, and this Python builds their data.
 BUILD_PYTHON = os.environ.get("ROBO_DATASETS_BUILD_PYTHON")
 READING = ["loading/test_*.py", "store/test_format_v*.py", "test_installs.py"]
+BUILD_BY_THEMSELVES = ("test_an_append_disturbs_no_running_loader", "test_jpeg_of_another_writer")
 BUILD_LOOP = """
 import pickle, sys, toy
+from robo_datasets.building.convert import shard
 answers, sys.stdout = sys.stdout.buffer, sys.stderr
 while sys.stdin.buffer.peek(1):
-    arguments, options = pickle.load(sys.stdin.buffer)
+    arguments, options, shard.RECORD_BYTES = pickle.load(sys.stdin.buffer)
     try:
         pickle.dump(toy.build(*arguments, **options), answers)
     except Exception as error:
@@ -38,9 +40,16 @@ def pytest_ignore_collect(collection_path):
         return needs_newer_tfds or not any(map(collection_path.match, ["tests", "loading", "store", *READING]))
 
 
+def pytest_runtest_setup(item):
+    if BUILD_PYTHON and item.name.startswith(BUILD_BY_THEMSELVES):
+        pytest.skip("it builds, which takes the full install")
+
+
 @pytest.fixture(scope="session", autouse=bool(BUILD_PYTHON))
 def builds_in_the_full_install():
     import toy
+
+    from robo_datasets.building.convert import shard  # A test may lower its limit.
 
     tests = Path(__file__).parent
     env = {**os.environ, "PYTHONPATH": str(tests.parent)}
@@ -48,7 +57,7 @@ def builds_in_the_full_install():
     with subprocess.Popen([BUILD_PYTHON, "-c", BUILD_LOOP], cwd=tests, env=env, **pipes) as builder:
 
         def build(*arguments, **options):
-            pickle.dump((arguments, options), builder.stdin)
+            pickle.dump((arguments, options, shard.RECORD_BYTES), builder.stdin)
             builder.stdin.flush()
             if isinstance(answer := pickle.load(builder.stdout), Exception):
                 raise answer
