@@ -16,9 +16,8 @@ from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.editing.frames import Runs
 from robo_datasets.errors import Error, SetupError, listed
 from robo_datasets.sources.columns import picture_shape
-from robo_datasets.sources.io.zarr_array import METADATA_FILES, ZarrArray
-from robo_datasets.sources.io.zarr_tree import Tree
-from robo_datasets.sources.io.zips import open_zip
+from robo_datasets.sources.io.npz import open_zip
+from robo_datasets.sources.io.zarr_array import METADATA_FILES, Tree, ZarrArray
 from robo_datasets.sources.source import EpisodeRef, Source
 
 _ENDS = "meta/episode_ends"

@@ -1,4 +1,4 @@
-"""Dreamer's, DrQ-v2's and Minari's layouts. The observation of step t is t, its action 100 + t, and its reward 200 + t."""
+"""Dreamer, DrQ-v2 and Minari. The observation of step t is t, its action 100 + t, and its reward 200 + t."""
 
 import io
 import json

@@ -1,19 +1,21 @@
-"""Reads an untrusted npz file: headers first, nothing unpickled, and frames as a stream."""
+"""Reads untrusted zip archives in place, and npz files: headers first, nothing unpickled, and frames as a stream."""
 
 import contextlib
 import dataclasses
 import math
 import tokenize
+import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 import numpy as np
+from upath import UPath
 
 from robo_datasets import files, limits
 from robo_datasets.editing.episode import Column
 from robo_datasets.errors import Error
 from robo_datasets.sources.columns import Counted, picture_shape
-from robo_datasets.sources.io.zips import open_zip, zip_faults
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,3 +99,17 @@ def _read_header(stream: IO[bytes], *, where: str) -> tuple[tuple[int, ...], boo
         return np.lib.format.read_array_header_1_0(stream)
     except (ValueError, SyntaxError, tokenize.TokenError) as error:
         raise Error(f"{where} is not a NumPy array ({error}). Copy or record the file again.") from error
+
+
+def open_zip(path: UPath) -> zipfile.ZipFile:
+    files.open_source(path).close()
+    with zip_faults(path):
+        return zipfile.ZipFile(str(path) if files.is_local(path) else files.open_source(path))
+
+
+@contextlib.contextmanager
+def zip_faults(path: object) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+        raise Error(f"{path} is truncated or damaged ({error}). Copy or record it again.") from error

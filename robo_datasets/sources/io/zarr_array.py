@@ -1,20 +1,23 @@
 """Reads rows of an untrusted zarr array (format 2 or 3), each chunk once, and never takes absence for zeros."""
 
+import functools
 import hashlib
 import itertools
 import math
 import re
 import sys
+import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from upath import UPath
 
 from robo_datasets import files, limits
 from robo_datasets.errors import Error, SetupError
 from robo_datasets.retries import PerThread
-from robo_datasets.sources.io import zarr_blosc, zarr_codecs
-from robo_datasets.sources.io.zarr_tree import Tree
+from robo_datasets.sources.io import zarr_codecs
+from robo_datasets.sources.io.npz import open_zip, zip_faults
 
 METADATA_FILES = (".zarray", "zarr.json")
 
@@ -22,6 +25,52 @@ _METADATA_BYTES = 16 << 20
 _CHUNKS_ACROSS = 1 << 16  # That one row may be cut into.
 _LONG_CHUNK, _NARROW_ROW_BYTES = 512, 1024
 _SLAB_BYTES = 8 << 20  # Small chunks are decoded together, since each call into zarr costs a millisecond.
+
+
+class Tree:
+    """The files of a zarr group, in a folder or in a zip that is never extracted."""
+
+    def __init__(self, path: UPath, prefix: str | None = None) -> None:
+        """`prefix` is the group's place inside the zip at `path`, ending in "/" unless empty; None for a folder."""
+        self.path, self._prefix = path, prefix
+        self._folder = str(path) if prefix is None and files.is_local(path) else None
+
+    def __str__(self) -> str:
+        return f"{self.path}/{self._prefix}".rstrip("/") if self._prefix else str(self.path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_zip"}
+
+    @functools.cached_property
+    def _zip(self) -> zipfile.ZipFile:
+        return open_zip(self.path)
+
+    def entries(self) -> dict[str, str]:
+        """Returns each file's fingerprint by its key."""
+        if self._prefix is None:
+            return dict(files.walk(self.path, hidden=True))
+        return {
+            member.filename.removeprefix(self._prefix): f"{member.file_size}:{member.CRC}"
+            for member in self._zip.infolist()
+            if member.filename.startswith(self._prefix) and not member.is_dir()
+        }
+
+    def read(self, key: str, *, most: int) -> bytes | None:
+        """Returns a file's content, or None if it is absent. One of over `most` bytes is refused."""
+        try:
+            if self._prefix is not None:
+                member = self._zip.getinfo(self._prefix + key)
+                limits.check(f"bytes in {self}/{key}", member.file_size, most)
+                with zip_faults(self.path), self._zip.open(member) as entry:
+                    return entry.read(member.file_size + 1)
+            with open(f"{self._folder}/{key}", "rb") if self._folder else (self.path / key).open("rb") as stream:
+                limits.check(f"bytes in {self}/{key}", size := stream.seek(0, 2), most)
+                stream.seek(0)
+                content: bytes = stream.read(size)
+        except (KeyError, FileNotFoundError):
+            return None
+        files.refuse_lfs_pointer(content, f"{self}/{key}")
+        return content
 
 
 class ZarrArray:
@@ -129,7 +178,7 @@ class ZarrArray:
 
     def _decode(self, first: int, last: int) -> np.ndarray:
         """Decodes the row of chunks numbered `first`, and perhaps more of those before `last`."""
-        is_fast = zarr_blosc.applies(self._metadata)
+        is_fast = zarr_codecs.is_plain_blosc(self._metadata)
         together = 1 if is_fast else max(1, _SLAB_BYTES // max(1, self._chunk_bytes * math.prod(self._grid)))
         last = min(last, first + min(together, 4096))
         chunks = {}
@@ -145,7 +194,7 @@ class ZarrArray:
             raise SetupError(f"{self} takes zarr 3 to read, which needs Python 3.11. Build with a newer Python.")
         try:
             if is_fast and chunks:
-                return zarr_blosc.decode(self._metadata, next(iter(chunks.values())), vars(self._cache))
+                return zarr_codecs.decode_blosc(self._metadata, next(iter(chunks.values())), vars(self._cache))
             rows = slice(first * self._chunks[0], last * self._chunks[0])
             return zarr_codecs.read_rows(self._metadata, chunks, rows, self._chunk_bytes)
         except MemoryError:

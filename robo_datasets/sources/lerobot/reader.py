@@ -9,20 +9,31 @@
 Format detection imports this module, so pyarrow, PyAV and the hub's client load only once a dataset is read.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import collections
+import hashlib
+import re
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from upath import UPath
 
 from robo_datasets import files
 from robo_datasets.editing.episode import Episode
+from robo_datasets.errors import Error, listed
+from robo_datasets.selection import EpisodeRanges
 from robo_datasets.sources.columns import has_room_for
-from robo_datasets.sources.lerobot.info import INSTRUCTION, PATH, read_info
+from robo_datasets.sources.lerobot.info import INSTRUCTION, PATH, Info, read_info
 from robo_datasets.sources.lerobot.repository import Folder, Repository
 from robo_datasets.sources.source import EpisodeRef, Source
 from robo_datasets.store.fields import METADATA
 
+if TYPE_CHECKING:
+    from robo_datasets.sources.lerobot.catalog import Entry
+
 _EXPORTED = {"source_episode_id", "source_episode_index"}  # Beside these, `split` is the side that our export wrote.
+_HELD_OUT = ("eval", "test", "val", "valid", "validation")
 
 
 class LeRobotReader(Source):
@@ -37,7 +48,7 @@ class LeRobotReader(Source):
 
     def list_episodes(self, source: UPath) -> list[EpisodeRef]:
         self.source = source
-        from robo_datasets.sources.lerobot import cameras, catalog, listing
+        from robo_datasets.sources.lerobot import cameras, catalog
         from robo_datasets.sources.lerobot.episodes import EpisodeReader
 
         self._repository = repository = self._open()
@@ -51,7 +62,7 @@ class LeRobotReader(Source):
         present = repository.survey()
         tasks = catalog.read_tasks(repository, present) if self.options.wants(INSTRUCTION) else {}
         entries, further = catalog.read_entries(repository, info, present, videos, self.facts.notes)
-        self.facts.notes += listing.unclaimed(entries, present, info)
+        self.facts.notes += _unclaimed(entries, present, info)
         units = {
             f: unit
             for key, f in fields.items()
@@ -68,7 +79,7 @@ class LeRobotReader(Source):
         has_unlisted = any(entry.parts is catalog.UNLISTED for entry in entries)
         self._episodes = EpisodeReader(repository, info, tasks, videos, self.options, changes, has_unlisted)
         sides = sides if {*(sides or ())} - {"train"} else None
-        return listing.references(
+        return _references(
             repository, info, entries, present=present, tasks=tasks, videos=videos, extras=extras, sides=sides
         )
 
@@ -90,3 +101,96 @@ class LeRobotReader(Source):
         hub = Hub(str(self.source))
         self.facts.notes += hub.notes
         return hub
+
+
+def _references(
+    repository: Repository,
+    info: Info,
+    entries: "Sequence[Entry]",
+    *,
+    present: Mapping[str, str],
+    tasks: Mapping[int, str | None],
+    videos: Sequence[str],
+    extras: Mapping[str, Sequence[Any]],
+    sides: Sequence[str] | None,
+) -> list[EpisodeRef]:
+    """An episode's fingerprint covers its own files and entry, the features and the tasks, but no totals.
+
+    Its own fingerprint leaves out the tasks that its entry does not name. `extras` and `sides` follow `entries`.
+    """
+    layout = _digest(info.fps, info.features)
+    numbers = collections.defaultdict(list)
+    for number, text in sorted(tasks.items()):
+        numbers[text].append(number)
+    shared = hashlib.sha256(repr((info.fps, info.features, sorted(tasks.items()))).encode()).hexdigest()
+    unlisted = repository.unlisted_fingerprint()
+    missing = {} if unlisted else _missing(repository, info, entries, present, videos)
+    splits = _splits(info, repository.where(PATH))
+    found = []
+    for position, (episode, length, parts, error) in enumerate(entries):
+        marks = [present.get(path, unlisted) for path in [*parts.paths, parts.next_rows] if path]
+        said = {name: values[position] for name, values in extras.items()}
+        marks += [repr(said)] if said else []
+        own_tasks = [numbers.get(text) for text in parts.tasks]
+        own = _digest(layout, own_tasks if own_tasks and all(own_tasks) else shared, length, parts, marks)
+        found.append(
+            EpisodeRef(
+                id=f"episode_{episode:06d}",
+                location=parts._replace(extras=said, own_fingerprint=own),
+                split=sides[position] if sides else next((name for name, span in splits if episode in span), None),
+                steps=length,
+                fingerprint=_digest(shared, length, parts, marks),
+                index=episode,
+                error=error or missing.get(episode),
+            )
+        )
+    return found
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def _unclaimed(entries: "Sequence[Entry]", present: Mapping[str, str], info: Info) -> list[str]:
+    """Returns a note about data files that belong to no listed episode, as an interrupted recording leaves."""
+    claimed = {path for entry in entries for path in (entry.parts.rows, entry.parts.next_rows)}
+    folder = info.data_path.partition("{")[0]
+    data = (path for path in present if path.startswith(folder) and path.endswith(".parquet"))
+    extra = sorted(path for path in data if path not in claimed and not path.startswith("meta/"))
+    return [f"No episode in the metadata uses {listed(extra, most=3)}: not built."] if extra else []
+
+
+def _splits(info: Info, where: str) -> list[tuple[str, range]]:
+    """Returns the dataset's own splits. A lone `train`, which LeRobot always writes, is no choice of its authors."""
+    spans, named = [], {name: text for name, text in (info.splits or {}).items() if text}
+    for name, text in named.items() if len(named) > 1 or named.keys() & _HELD_OUT else ():
+        if not (match := re.fullmatch(r"\s*(\d*)\s*:\s*(\d*)\s*", str(text))):
+            raise Error(f'{where}: the split {name!r} is {text!r}, not a range of episodes such as "0:50". Correct it.')
+        spans.append((name, range(int(match[1] or 0), int(match[2] or sys.maxsize))))
+    return sorted(spans, key=lambda span: span[0] == "train")  # An episode claimed twice is held out.
+
+
+def _missing(
+    repository: Repository, info: Info, entries: "Sequence[Entry]", present: Mapping[str, str], videos: Sequence[str]
+) -> dict[int, str]:
+    """Returns a message for each episode that lacks a file."""
+    whole = [entry for entry in entries if not entry.error]
+    lacking = {entry.episode: lost for entry in whole if (lost := [p for p in entry.parts.paths if p not in present])}
+    if not lacking:
+        return {}
+    absent = [video for i, video in enumerate(videos) if not any(e.parts.clips[i].path in present for e in whole)]
+    if absent and any(entry.parts.rows in present for entry in whole):
+        fields = info.fields()
+        others = shlex.quote(",".join([*(field for key, field in fields.items() if key not in absent), INSTRUCTION]))
+        example = repository.where(whole[0].parts.clips[videos.index(absent[0])].path)
+        message = (
+            f"info.json declares {' and '.join(repr(fields[video]) for video in absent)}, but this copy has no such "
+            f"videos (looked for {example}). Fetch them, or build the rest with `--fields {others}`."
+        )
+        return dict.fromkeys(lacking, message)
+    complete = [entry.episode for entry in whole if entry.episode not in lacking]
+    advice = "No episode of this copy has all its files: fetch them."
+    if complete:
+        ranges = listed(str(EpisodeRanges.parse(complete)).split(",")).replace(", ", ",")
+        advice = f"This copy is partial: fetch the rest, or choose among {ranges} with --episodes."
+    return {episode: f"{repository.where(lost[0])} is missing. {advice}" for episode, lost in lacking.items()}
