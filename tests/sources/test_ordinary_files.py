@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import tensorflow_datasets as tfds
 import video_files
-from imported import Built, write_rlds
+from imported import Built, edit_json, write_rlds
 from source_files import pusht_arrays, write_zarr
 
 import robo_datasets as rd
@@ -250,6 +250,7 @@ def test_a_replay_buffer_s_episodes_keep_their_marks_as_it_grows(tmp_path):
     source = write_zarr(tmp_path / "s.zarr", {"img": arrays["img"][:8]}, [4, 4])
     root = zarr.open_group(tmp_path / "s.zarr")
     root["data"].create_array("action", data=arrays["action"][:8], chunks=(1000, 2))
+    edit_json(tmp_path / "s.zarr/data/img/.zarray", lambda metadata: metadata.pop("dimension_separator"))  # As zarr 2.
     before = own_marks(source)
     for name in ("img", "action"):
         root["data"][name].append(arrays[name][8:])

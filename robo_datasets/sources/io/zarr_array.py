@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import json
 import math
 import re
 import sys
@@ -136,7 +137,9 @@ class ZarrArray:
         found = sorted((int(m[1]), m[2], mark) for key, mark in entries.items() if (m := pattern.fullmatch(key)))
         numbers = np.array([min(number, 2**62) for number, _, _ in found], np.int64)
         rows, own = self._chunks[0], entries[f"{self.key}/{self._metadata_file}"]
-        layout = repr(({**self._metadata, "shape": self.shape[1:]}, self.key))
+        # Growing rewrites the metadata, perhaps spelled otherwise, so only what gives the bytes meaning counts.
+        meaning = [self._metadata.get(key) or None for key in ("order", "filters", "codecs", "fill_value")]
+        layout = json.dumps([self.key, self.dtype.str, self.shape[1:], self._chunks, meaning], sort_keys=True)
         # Growth rewrites the last chunk. Where that holds many episodes of a few numbers, their content tells more.
         by_content = rows >= _LONG_CHUNK and self._chunk_bytes * math.prod(self._grid) <= rows * _NARROW_ROW_BYTES
         for start, stop in itertools.pairwise(bounds.tolist()):
