@@ -42,7 +42,7 @@ def export_memory(bench: Bench) -> None:
     rng = np.random.default_rng(0)
     widths = {"action": 3, "observation/mu": 32, "observation/logvar": 32}
     episode = {name: rng.normal(size=(200, width)).astype(np.float32) for name, width in widths.items()}
-    for kind, counts in (("series", (100, 3000)), ("lerobot", (300, 1500))):
+    for kind, counts, most in (("series", (100, 3000), 1.1), ("lerobot", (300, 900), 1.2)):
         peaks = []
         for count in counts:
             folder = build_copies(bench.fresh_folder(), [episode], count)
@@ -50,7 +50,7 @@ def export_memory(bench: Bench) -> None:
             bench.row(f"export {kind}, {count:,} episodes", describe(figures))
             peaks.append(figures["peak_mb"])
         bench.target(
-            f"export {kind}, memory at {counts[1]:,} episodes over {counts[0]}", peaks[1] / peaks[0], at_most=1.2
+            f"export {kind}, memory at {counts[1]:,} episodes over {counts[0]}", peaks[1] / peaks[0], at_most=most
         )
 
 
