@@ -35,7 +35,7 @@ def ours(source: str, data_dir: str, copies: int = 1, **options: Any) -> Figures
 
 def codecs_alone(source: str) -> Figures:
     """Decodes every image chunk once and encodes every frame, on all cores, and keeps nothing."""
-    from robo_datasets.sources.io import zarr_blosc
+    from robo_datasets.sources.io import zarr_codecs
     from robo_datasets.store.codecs import png
 
     folder, kept = Path(source, "data/img"), threading.local()
@@ -43,7 +43,7 @@ def codecs_alone(source: str) -> Figures:
     rows = metadata["chunks"][0]
 
     def convert(first: int) -> None:
-        frames = zarr_blosc.decode(metadata, (folder / f"{first // rows}.0.0.0").read_bytes(), vars(kept))
+        frames = zarr_codecs.decode_blosc(metadata, (folder / f"{first // rows}.0.0.0").read_bytes(), vars(kept))
         pixels = frames[: metadata["shape"][0] - first].astype("uint8")
         list(png.encode_run(pixels))
 
