@@ -119,3 +119,6 @@ def _is_ours(name: str, data_dir: Any) -> bool:
     return any(base.__module__.startswith("robo_datasets.") for base in bases) or any(
         any(folder.glob(f"{levels}/{MANIFEST}")) for folder in folders for levels in ("*", "*/*")
     )
+
+
+install()  # If this module is what imports TFDS, as in a spawned worker, the registry found it half made.

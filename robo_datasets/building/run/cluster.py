@@ -8,7 +8,7 @@ import concurrent.futures
 import contextlib
 import functools
 import hashlib
-import importlib.metadata
+import importlib
 import logging
 import os
 import pickle
@@ -171,7 +171,7 @@ def _guarded(job: dict[str, Any]) -> Callable[[int], None]:
         if not hasattr(robo_datasets, "_release"):  # Once in a process: an upgrade on disk does not change what runs.
             sources = Path(robo_datasets.__file__).parent.rglob("*.py")
             code = hashlib.sha256(b"\0".join(sorted(file.read_bytes().replace(b"\r", b"") for file in sources)))
-            vars(robo_datasets)["_release"] = f"{importlib.metadata.version('robo_datasets')} ({code.hexdigest()[:8]})"
+            vars(robo_datasets)["_release"] = f"{robo_datasets.__version__} ({code.hexdigest()[:8]})"
         return f"robo_datasets {vars(robo_datasets)['_release']} on Python {sys.version_info[0]}.{sys.version_info[1]}"
 
     wanted = release()
