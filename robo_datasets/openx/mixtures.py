@@ -139,7 +139,7 @@ def _weights(mixture: str | Mapping[str, float]) -> dict[str, float]:
         return table.look_up("published mixture", mixture, published())
     if not isinstance(mixture, Mapping) or not mixture:
         raise rd.Error(f"Give the name of a published mixture, or {{config: weight}}, not {mixture!r}.")
-    weights = {}
+    weights: dict[str, float] = {}
     for name, weight in mixture.items():
         row = table.look_up("OpenX config", str(name).removeprefix("openx/"), table.rows())
         if not row.action:
@@ -156,7 +156,7 @@ def _built_steps(names: Sequence[str], data_dir: Any, split: str, skip_missing: 
     where = f" --data-dir {shlex.quote(str(data_dir))}" if data_dir else ""
     for name in names:
         command = f"robo-datasets build openx/{name} --episodes 0:{where}"
-        if split not in ("train", "all") and len(table.rows()[name].splits) == 1:
+        if split == "eval" and len(table.rows()[name].splits) == 1:
             command += " --eval-fraction 0.05"
         try:
             count = int(rd.episodes(f"openx/{name}", data_dir=data_dir, fields=[ACTION]).lengths.sum())
@@ -182,7 +182,7 @@ def _by_field(given: Any, fields: Iterable[str], argument: str) -> dict[str, Any
     """Spreads one value, or a dict by field or group, over the fields. A field's own entry beats its group's."""
     if not isinstance(given, Mapping):
         return dict.fromkeys(fields, given)
-    spread = {}
+    spread: dict[str, Any] = {}
     for key in sorted(given, key=len):
         covered = [field for field in fields if key in (field, field.partition("/")[0])]
         if not covered:
@@ -194,7 +194,7 @@ def _by_field(given: Any, fields: Iterable[str], argument: str) -> dict[str, Any
 def _scale(row: Row, data_dir: Any, mode: Any, clip: float | None) -> rd.Normalize:
     statistics = rd.statistics(f"openx/{row.name}", split="all", data_dir=data_dir, fields=[ACTION])
     # A column that is always zero stays so in every mode, as it does in OpenVLA.
-    mask = (statistics[ACTION].min != 0) | (statistics[ACTION].max != 0)
+    mask = np.logical_or(statistics[ACTION].min != 0, statistics[ACTION].max != 0)
     mask[list(row.grippers)] = False
     return rd.Normalize(statistics, mode=mode, mask=mask, clip=clip)
 

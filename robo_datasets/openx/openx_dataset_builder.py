@@ -148,10 +148,9 @@ class Builder(rd.Builder):
             return episodes
         self.notes += row.original_caveats
         if row.action:
-            kept = [name for name in (*row.pictures, *recipes.OUTCOMES) if self.options.wants(name)]
-            self._kept = {*kept, *_FLAGS, *(self.options.fields or ())}
-            named = (name for name in self.options.fields or () if name not in ("observation", ACTION))
-            fields = (*kept, *named, *recipes.inputs(row))
+            named = [name for name in self.options.fields or () if name not in ("observation", ACTION)]
+            self._kept = (*row.pictures, *recipes.OUTCOMES, *_FLAGS, *named)
+            fields = (*filter(self.options.wants, self._kept), *recipes.inputs(row))
             self.reader.options = dataclasses.replace(self.options, fields=fields, rename=None)
         if {ref.split for ref in episodes} - {"train"} != {"test"}:  # The build itself takes val for eval.
             return episodes
@@ -190,7 +189,7 @@ class Builder(rd.Builder):
             elif name not in self._kept:
                 columns |= {} if name in inputs else {name: _NOT_IN_LAYOUT}
             elif isinstance(values, rd.Frames) and name.removeprefix("observation/") in row.bgr:
-                said = {"warnings": copies.PREPARED} if prepared else {"conversions": "BGR turned to RGB"}
+                said: Any = {"warnings": copies.PREPARED} if prepared else {"conversions": "BGR turned to RGB"}
                 columns[name] = rd.Column(values, **said)
             elif not (row.steps and name in _FLAGS):  # The build sets those for the steps that remain.
                 columns[name] = rd.Column(values, kind="tensor") if isinstance(values, np.ndarray) else values
