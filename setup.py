@@ -42,7 +42,7 @@ setup(
         # For reading, as in lite/setup.py.
         "click>=8.1",
         "fsspec>=2024.6",
-        "google-crc32c>=1.5",
+        "google-crc32c>=1.7.1",
         "imagecodecs>=2025.3.30",
         "loky>=3.5",
         "msgspec>=0.19",

@@ -27,8 +27,9 @@ setup(
     install_requires=[
         "click>=8.1",
         "fsspec>=2024.6",
-        "google-crc32c>=1.5",
+        "google-crc32c>=1.7.1",
         "imagecodecs>=2025.3.30",
+        'imagecodecs<2026.2; python_version < "3.13"',  # For a later one, pip would replace a trainer's NumPy 1.
         "loky>=3.5",
         "msgspec>=0.19",
         "numpy>=1.24",

@@ -58,7 +58,9 @@ def packaging(file, keyword):
 
 
 def test_both_installs_pack_every_file_and_agree_on_their_bounds():
-    assert set(packaging("lite/setup.py", "install_requires")) < set(packaging("setup.py", "install_requires"))
+    assert {bound for bound in packaging("lite/setup.py", "install_requires") if ">=" in bound} < set(
+        packaging("setup.py", "install_requires")
+    )
     files = [file for file in (ROOT / "robo_datasets").rglob("[!.]*.*") if file.suffix not in (".py", ".pyc")]
     assert files
     for setup in ("setup.py", "lite/setup.py"):

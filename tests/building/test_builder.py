@@ -68,7 +68,7 @@ def test_smooth_frames_are_filtered_and_still_exact(tmp_path):
     frames = np.cumsum(np.random.default_rng(0).integers(0, 2, (2, 40, 50, 3)), axis=1).astype(np.uint8)
     frames += np.random.default_rng(1).integers(0, 200, (50, 3), np.uint8)
     folder = toy.build(tmp_path, [{"observation/image": frames}])
-    np.testing.assert_array_equal([Image.open(io.BytesIO(data)) for data in stored_frames(folder)], frames)
+    np.testing.assert_array_equal([np.array(Image.open(io.BytesIO(data))) for data in stored_frames(folder)], frames)
     assert len(stored_frames(folder)[0]) < frames[0].nbytes / 2
 
 

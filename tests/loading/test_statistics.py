@@ -16,7 +16,8 @@ def assert_as_numpy(found, steps):
     steps = np.where(np.isfinite(steps), steps.astype(np.float64), np.nan)
     expected = [reduce(steps, axis=0) for reduce in (np.nanmean, np.nanstd, np.nanmin, np.nanmax)]
     for key, values in zip(KEYS, [*expected, *np.nanquantile(steps, [0.01, 0.99], axis=0)], strict=True):
-        np.testing.assert_allclose(getattr(found, key), values, rtol=1e-11, atol=1e-13, err_msg=key, strict=True)
+        assert (getattr(found, key).shape, getattr(found, key).dtype) == (values.shape, values.dtype)
+        np.testing.assert_allclose(getattr(found, key), values, rtol=1e-11, atol=1e-13, err_msg=key)
 
 
 def pooled(episodes, field):
