@@ -78,7 +78,7 @@ class DreamerReader(Source):
 
     def _cut(self, found: Sequence[tuple[str, str, str]]) -> list[EpisodeRef]:
         """Follows each worker's chain of chunks, and cuts it at `is_first`."""
-        chunks = {}
+        chunks: dict[str, tuple[int, str, str, str]] = {}  # By id: its rows, successor, file and fingerprint.
         for name, file, mark in found:  # A chunk that was saved again as it grew comes last at its longest.
             match: Any = _CHUNK.fullmatch(name)
             key, rows = match["folder"] + match["id"], int(match["rows"])

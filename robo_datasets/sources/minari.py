@@ -149,7 +149,7 @@ class MinariReader(Source):
                     found[key] = LeftOut("its steps are not of one shape")
                 else:
                     if shape is None and b"shape" in (field.metadata or {}):
-                        shape = [*map(int, filter(None, field.metadata[b"shape"].split(b",")))]
+                        shape = tuple(map(int, filter(None, field.metadata[b"shape"].split(b","))))
                     is_list = pa.types.is_fixed_size_list(field.type)
                     values = (array.flatten() if is_list else array).to_numpy(zero_copy_only=False)
                     values = values.reshape(len(array), *((-1,) if shape is None else shape)) if is_list else values

@@ -164,7 +164,8 @@ def slabs(array: h5py.Dataset, *prefix: int) -> Iterator[np.ndarray]:
     limits.check(f"bytes in one row of chunks of {array.name}", unit_bytes, limits.CHUNK_BYTES)
     count = unit * max(1, _SLAB_BYTES // max(unit_bytes, 1)) if array.dtype != object else unit
     for start in range(0, array.shape[axis], count):
-        yield array[(*prefix, slice(start, start + count))].astype(array.dtype.newbyteorder("="), copy=False)
+        rows = (*prefix, slice(start, start + count))
+        yield array[rows].astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def check_readable(array: h5py.Dataset) -> None:

@@ -62,7 +62,7 @@ def _millimetres(feature: Feature, key: str) -> np.ndarray | None:
     details = feature.details
     if not all(name in details for name in _DepthScale.__struct_fields__):
         return None
-    return convert(details, _DepthScale, where=f"the entry of {key!r} in info.json").millimetres()  # type: ignore[no-any-return]
+    return convert(details, _DepthScale, where=f"the entry of {key!r} in info.json").millimetres()
 
 
 def depth_unit(feature: Feature) -> str | None:
