@@ -57,7 +57,7 @@ setup(
         "cloudpickle>=3.0",
         "filelock>=3.16",
         "h5py>=3.11",
-        "huggingface_hub>=0.36.2",
+        "huggingface_hub>=1.2",
         "importlib_resources>=6.4",  # This and mlcroissant: the `tfds` command needs them but does not say so.
         "mlcroissant>=1.0.17",
         "natsort>=8.0",
