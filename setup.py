@@ -21,6 +21,7 @@ EXTRAS = {
     "video": [],  # The full install has it already.
 }
 DEVELOPMENT = [
+    "click>=8.2",
     "grain>=0.2.18; platform_system != 'Windows'",
     "mypy>=2.5",
     "pytest>=9.2",
@@ -53,7 +54,7 @@ setup(
         "universal_pathlib>=0.3.6",
         # For building.
         "apache-beam>=2.65",
-        "av>=14.2",
+        "av>=15.0",
         "cloudpickle>=3.0",
         "filelock>=3.16",
         "h5py>=3.11",

@@ -38,7 +38,7 @@ setup(
         "tqdm>=4.66",
         "universal_pathlib>=0.3.6",
     ],
-    extras_require={"gcs": ["gcsfs>=2024.6"], "s3": ["s3fs>=2024.6"], "video": ["av>=14.2"]},
+    extras_require={"gcs": ["gcsfs>=2024.6"], "s3": ["s3fs>=2024.6"], "video": ["av>=15.0"]},
     entry_points={"console_scripts": ["robo-datasets = robo_datasets.cli.main:main"]},
     cmdclass={"sdist": SdistWithPackage},
 )
