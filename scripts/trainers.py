@@ -1,6 +1,6 @@
 """Makes the trainers' environments, installs robo-datasets-lite into each, and checks that it reads the same there.
 
-Run it with the Python of a full install, which builds the data: `.venv/bin/python scripts/trainers.py [NAME ...]`.
+Run it in a full install with the dev extra, which builds the data: `.venv/bin/python scripts/trainers.py [NAME ...]`.
 An environment holds the trainer's pins that bear on ours, not its models. It is kept, and made again if they change.
 """
 
@@ -47,7 +47,8 @@ TRAINERS = {
         "pillow==11.3.0 pyarrow==18.1.0 fsspec==2025.3.0 protobuf==5.29.6 grpcio==1.83.0 h5py==3.16.0 click==8.4.2 "
         "cloudpickle==3.1.2 filelock==3.32.3 google-crc32c==1.8.0 huggingface_hub==1.27.0 natsort==8.4.0 psutil==5.9.5 "
         "tqdm==4.67.3 pandas==2.2.3 scipy==1.16.3 requests==2.32.4 etils==1.14.0 cryptography==50.0.0 beartype==0.22.9 "
-        "httplib2==0.32.0 jsonpickle==4.1.2 proto-plus==1.28.2 zstandard==0.25.0 PyYAML==6.0.3 python-dateutil==2.9.0.post0",
+        "httplib2==0.32.0 jsonpickle==4.1.2 proto-plus==1.28.2 zstandard==0.25.0 PyYAML==6.0.3 "
+        "python-dateutil==2.9.0.post0",
         takes_full_install=True,
     ),
 }
