@@ -11,6 +11,7 @@ from robo_datasets.errors import Error, SetupError, unknown
 from robo_datasets.store.fields import METADATA
 
 Kind = Literal["auto", "frames", "video", "encoded", "tensor"]
+_KINDS = get_args(Kind)
 
 # Keys are step fields such as "observation/image", or "episode_metadata/NAME" for one scalar about the episode.
 # A value is a Column, its bare values, a LeftOut, or one string that holds for every step.
@@ -49,8 +50,8 @@ class Column:
     encoding: str | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in get_args(Kind):
-            raise unknown("kind of column", str(self.kind), get_args(Kind))
+        if self.kind not in _KINDS:
+            raise unknown("kind of column", str(self.kind), _KINDS)
         for phrases in ("conversions", "lossy", "warnings"):
             if isinstance(phrase := getattr(self, phrases), str):
                 object.__setattr__(self, phrases, [phrase])
