@@ -46,7 +46,7 @@ def apply(transform: Named, columns: Columns, identity: Mapping[str, Any]) -> Co
     lengths = {
         name: len(values)
         for name, values in result.items()
-        if isinstance(values, np.ndarray | Frames) and getattr(values, "ndim", 1) and has_steps(name, values)
+        if isinstance(values, np.ndarray | Frames) and getattr(values, "ndim", 1) != 0 and has_steps(name, values)
     }
     if len(set(lengths.values())) > 1:
         raise Error(f"{transform.name} returned fields of several lengths: {lengths}. Cut them together with rd.take.")

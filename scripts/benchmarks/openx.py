@@ -52,7 +52,7 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
 def _write_stock(data_dir: str, dataset: str, features: Any, episodes: Callable[[], Iterable[Any]]) -> None:
     tfds = _tfds()
 
-    class Stock(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+    class Stock(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg, name-defined]
         name, VERSION = dataset, tfds.core.Version("1.0.0")
 
         def _info(self) -> Any:
@@ -81,7 +81,7 @@ def write_originals(recordings: str, data_dir: str, names: list[str], episodes: 
     tfds, jpegs, rng = _tfds(), _real_jpegs(recordings), np.random.default_rng(0)
 
     def write(row: table.Row) -> None:
-        features = dict.fromkeys(("is_first", "is_last", "is_terminal"), np.bool_)
+        features: dict[str, Any] = dict.fromkeys(("is_first", "is_last", "is_terminal"), np.bool_)
         features |= {"reward": np.float32, row.text: tfds.features.Text()}
         makers: dict[str, Callable[[], Any]] = {}
         for name, spec in row.specs.items():
@@ -92,7 +92,9 @@ def write_originals(recordings: str, data_dir: str, names: list[str], episodes: 
                 shape = (4, 4, *spec.shape[2:]) if name in row.pictures else tuple(size or 8 for size in spec.shape)
                 encoding = "zlib" if row.name == "kuka" and name.startswith("observation/") else "none"
                 features[name] = tfds.features.Tensor(shape=shape, dtype=np.dtype(spec.dtype).type, encoding=encoding)
-                makers[name] = lambda shape=shape, dtype=spec.dtype: rng.uniform(-1, 1, shape).astype(dtype)
+                makers[name] = partial(
+                    lambda shape, dtype: np.asarray(rng.uniform(-1, 1, shape), dtype), shape, spec.dtype
+                )
 
         def step(number: int) -> dict[str, Any]:
             last = number == STEPS - 1
