@@ -84,7 +84,6 @@ def encode(
         name=name,
         data_dir=root,
         transform=transform,
-        image_format="video" if any(field.encoding == "video" for field in source.fields.values()) else None,
         eval_split_name=held_out[0] if held_out else None,
         append=built is not None,
         overwrite=overwrite,

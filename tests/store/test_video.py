@@ -112,6 +112,28 @@ def test_building_it_again_copies_the_packets_or_gives_images(stored, tmp_path):
     assert rd.verify(copy, source=folder).worst_psnr_db == {}
 
 
+def test_a_dataset_derived_from_it_stays_video_where_packets_can_be_copied(stored, tmp_path):
+    folder, expected = stored
+    for encoding, steps in {"video": slice(-9, None, 2), "png": slice(None, None, -1)}.items():
+        options = {"data_dir": tmp_path, "workers": 1, "transform": lambda e, steps=steps: rd.take(e, steps)}
+        again = rd.build(folder, name=encoding, **options).data_dir
+        assert Dataset(again).fields[CAMERA].encoding == encoding and "would keep" not in notes(again)
+        for found, frames in zip(rd.episodes(again), expected, strict=True):
+            np.testing.assert_array_equal(found[CAMERA], frames[steps])
+
+
+def test_image_files_merged_into_it_are_encoded_as_video(stored, tmp_path):
+    folder, expected = stored
+    pixels = video_files.scene(5, seed=9)
+    images = toy.build(tmp_path, [{CAMERA: pixels, "action": np.ones((5, 1), "f4")}], image_format="jpeg")
+    merged = rd.build([folder, images], name="merged", data_dir=tmp_path, workers=1).data_dir
+    *copied, added = (found[CAMERA] for found in rd.episodes(merged))
+    np.testing.assert_array_equal(np.concatenate(copied), np.concatenate(expected))
+    assert [np.abs(pixels - frame.astype(int)).sum((1, 2, 3)).argmin() for frame in added] == [0, 1, 2, 3, 4]
+    assert Dataset(merged).fields[CAMERA].encoding == "video"
+    assert list(rd.verify(merged, source=[folder, images]).worst_psnr_db) == [CAMERA]
+
+
 def test_a_track_holds_each_packet_once_unless_frames_were_skipped(stored):
     dataset = Dataset(stored[0])
     setup, packets = StoredVideo(dataset, 1, CAMERA).track()

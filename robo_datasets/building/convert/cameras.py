@@ -17,6 +17,7 @@ from robo_datasets.store.codecs.codec import Run
 from robo_datasets.store.codecs.frames import CameraCodec, ImageFiles
 from robo_datasets.store.codecs.video import VideoWriter
 from robo_datasets.store.fields import Field
+from robo_datasets.store.stored_video import StoredVideo
 
 _PNG_UP_TO_PIXELS = 128 * 128  # For frames that were lossy already. Above this, PNG takes four times the room.
 _BLACK_UP_TO = 3  # Codecs leave a little noise in black.
@@ -43,6 +44,9 @@ class Camera:
             return self._asked
         if self._format == "jpeg" and self._keeps_bytes:
             return "jpeg"
+        frames = self._frames
+        if isinstance(frames.reel, StoredVideo) and not frames.maps and (np.diff(frames.positions) >= 0).all():
+            return "video"  # It was asked for when the source was built, and its packets can be copied.
         was_lossy = self._kind == "video" or self._format == "jpeg"
         return "jpeg" if was_lossy and height * width > _PNG_UP_TO_PIXELS else "png"
 
@@ -50,12 +54,17 @@ class Camera:
     def codec(self) -> CameraCodec:
         return cast(CameraCodec, self.field.codec)
 
+    @property
+    def _is_default_images(self) -> bool:
+        """Such a field takes image files of either format."""
+        return self._asked == "auto" and isinstance(self.codec, ImageFiles)
+
     def frames(self) -> Iterator[np.ndarray | bytes]:
         """Yields the source's own file for each frame where that can be copied, and otherwise the pixels."""
         frames, tried = self._frames, b""
         for step, item in enumerate(frames.items()):
             copy = bytes(item) if self._keeps_bytes else None
-            if copy and self._asked != "auto" and images.format_of(copy) != self.field.encoding:
+            if copy and not self._is_default_images and images.format_of(copy) != self.field.encoding:
                 copy = None
             if copy and (copy == tried or (not self._is_black and (frames.reel.is_checked or _is_like(copy, tried)))):
                 yield copy
@@ -90,7 +99,7 @@ class Camera:
 
     def sizes_as_video(self) -> tuple[int, int] | None:
         """After a default build of it, returns the bytes that copying its video would take, and those it took."""
-        is_free = self._asked == "auto" and not self._frames.maps and self.field.shape[2] == 3
+        is_free = self._is_default_images and not self._frames.maps and self.field.shape[2] == 3
         copied = VideoWriter(self.codec).copy(*self._chosen()) if is_free else None
         return None if copied is None else (sum(map(len, copied)), self._bytes)
 
@@ -108,7 +117,8 @@ class Camera:
     def _items(self) -> Iterator[bytes]:
         frames = self._frames
         if not frames.maps and (copied := self._writer.copy(*self._chosen())):
-            self._remarks.add("conversion", self._name, "video packets copied, so each frame equals the source's")
+            text = "video packets copied, so each frame equals the source's; `verify` decodes them to find any damage"
+            self._remarks.add("conversion", self._name, text)
             yield from copied
             self._look_for_light(frames.first)
             for frame in frames.pixels() if self._is_black else ():
