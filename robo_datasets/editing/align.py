@@ -21,9 +21,13 @@ SECOND = 10**9
 _UNITS = (("years", 31_557_600_000), ("days", 86_400_000), ("hours", 3_600_000), ("s", 1000), ("ms", 1))
 
 
+def _period(rate_hz: float) -> Fraction:
+    return SECOND / Fraction(rate_hz).limit_denominator(10**6)
+
+
 def step_times(start: int, stop: int, rate_hz: float) -> np.ndarray:
     """Returns the times of the steps from `start` up to and including `stop`, and then that of the next step."""
-    period = SECOND / Fraction(rate_hz).limit_denominator(10**6)
+    period = _period(rate_hz)
     count = int((stop - start + 1) / period) + 2
     times = np.array([start + step * period.numerator // period.denominator for step in range(count + 1)], np.int64)
     return times[: np.searchsorted(times, stop, "right") + 1]
@@ -121,11 +125,13 @@ def match(
     if rate and stop >= start:
         limits.check("steps", int((stop - start) / SECOND * rate), limits.EPISODE_STEPS)
         steps = step_times(start, stop, rate)
+        # A step between two nanoseconds, as at 30 Hz, sees a sample whose time was rounded to either.
+        seen = steps + (np.arange(len(steps)) % _period(rate).denominator > 0)
     else:
         period = int(np.median(np.diff(lead.times))) if len(lead.times) > 1 else SECOND
         first, end = int(np.searchsorted(lead.times, start)), int(np.searchsorted(lead.times, stop, "right"))
         following = lead.times[end : end + 1] if not within else ()
-        steps = np.append(lead.times[first:end], following if len(following) else lead.times[end - 1] + period)
+        seen = steps = np.append(lead.times[first:end], following if len(following) else lead.times[end - 1] + period)
     if len(steps) < 2:
         spans = [f"{each.name} {_span(each.times, origin)}" for each in observations]
         raise NoSteps(
@@ -140,7 +146,7 @@ def match(
         elif is_command(each.field):
             picks.append(_commands(each, steps, origin, within))
         else:
-            picks.append(np.maximum(observed(each.times, steps), 0) if each.is_text else observed(each.times, steps))
+            picks.append(np.maximum(observed(each.times, seen), 0) if each.is_text else observed(each.times, seen))
     skipped = max(int((pick < 0).sum()) for pick in picks)
     times, picks = steps[skipped:-1], [pick[skipped:] for pick in picks]
     ages = [times - each.times[pick] for each, pick in zip(streams, picks, strict=True)]

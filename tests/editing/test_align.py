@@ -45,3 +45,11 @@ def test_steps_fall_on_the_first_camera_and_none_comes_before_the_first_command(
 def test_align_refuses(streams, options, message):
     with pytest.raises(rd.Error, match=message):
         rd.align(streams, **options)
+
+
+@pytest.mark.parametrize("rounding", [np.floor, np.round])
+@pytest.mark.parametrize("rate", [30, 15])
+def test_rows_at_30_hz_stay_together_however_their_times_were_rounded(rate, rounding):
+    times, rows = START + rounding(np.arange(31) * 1e9 / 30).astype(np.int64), np.arange(31)
+    episode = rd.align({"observation/state": (times, rows), "action": (times, rows)}, rate=rate)
+    assert episode["observation/state"].tolist() == episode["action"].tolist() == list(range(0, 31, 30 // rate))
