@@ -147,6 +147,8 @@ class Contents:
             named = times.of_names(names)
             if named is not None:
                 names, named = [names[at] for at in np.argsort(named, kind="stable")], np.sort(named)
+            else:
+                names = self._numbered(part, names)
             return [Found(part, self._frames(part, names), file=posixpath.dirname(names[0]), named_times=named)]
         if name := self._one(part, self.tables):
             table = self.table(name)
@@ -156,6 +158,24 @@ class Contents:
                 raise Error(f"{self._files[name]} has no column of numbers. Choose one of {listed(table.columns)}.")
             return [self._of_column(part, table, column, column) for column in columns]
         return [self._of_column(part, *self.column(part), "")]
+
+    def _numbered(self, part: str, names: list[str]) -> list[str]:
+        """Orders images by the number that differs between their names, and warns if a count skips."""
+        rows = [re.findall(r"\d+(?:\.\d+)?", posixpath.basename(name)) for name in names]
+        varying = [column for column in zip(*rows, strict=False) if len(set(column)) > 1]
+        texts = varying[0] if varying else ()
+        # A fraction that ends in 0 is padded, and so in order, or is a count, as in take3.9.png and take3.10.png.
+        if len(set(texts)) < len(names) or any(re.search(r"\.\d+0$", text) for text in texts):
+            return names
+        numbers = np.array(texts, float)
+        order = np.argsort(numbers, kind="stable")
+        steps = np.diff(numbers[order])
+        if np.median(steps) == 1 and (skips := np.flatnonzero(steps > 1)).size:
+            self.warnings.append(
+                f"{part}: the numbers skip after {names[order[skips[0]]]}, and images go with rows by their order; "
+                "if one is lost, the later ones are shifted"
+            )
+        return [names[at] for at in order]
 
     def _of_column(self, part: str, table: Table, column: str, name: str) -> Found:
         cells = table.cells(column)

@@ -129,14 +129,20 @@ class Folder:
         return None
 
     def _frame_times(self, table: Table, count: int, is_its_own: bool) -> Timed | None:
+        column = next(filter(_FRAME_NUMBER.fullmatch, table.columns), None)
+        if column and table.is_numeric(column):
+            rows, stated = table.numbers(column)
+            numbers, firsts = np.unique(stated, return_index=True)
+            is_whole = len(numbers) == count and numbers[0] in (0, 1) and numbers[-1] - numbers[0] == count - 1
+            if is_whole and (found := self._table_times(table)):
+                return found[0][rows[firsts]], found[1]
+            if len(table) == count and len(numbers) > 1 and (stated[1:] <= stated[:-1]).any():
+                self._warnings.append(
+                    f"{table.name}.{column} repeats or falls, but frames go with rows by their order; "
+                    "if that is wrong, name each row's image in a column, or give the camera a table of its times"
+                )
         if len(table) == count:
             return self._table_times(table)
-        column = next(filter(_FRAME_NUMBER.fullmatch, table.columns), None)
-        if column and table.is_numeric(column) and (found := self._table_times(table)):
-            rows, numbers = table.numbers(column)
-            numbers, firsts = np.unique(numbers, return_index=True)
-            if len(numbers) == count and numbers[0] in (0, 1) and numbers[-1] - numbers[0] == count - 1:
-                return found[0][rows[firsts]], found[1]
         if is_its_own and len(table.columns) <= 2 and self._table_times(table):
             raise Error(f"{table.name} has {len(table):,} times, but its camera has {count:,} frames. Make them agree.")
         return None

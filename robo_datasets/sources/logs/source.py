@@ -164,13 +164,13 @@ class LogSource(Source):
         widths = [min(max(map(len, column)), 48) for column in zip(*rows, strict=True)]
         lines = [f"The streams of {_shown(log.id)}" + (f", one of {len(logs):,} logs:" if len(logs) > 1 else ":")]
         lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, self._proposal(source, log, offers)])
+        return "\n".join([*lines, self._proposal(source, log, offers, logs)])
 
-    def _proposal(self, source: Any, log: EpisodeRef, offers: Sequence[Offer]) -> str:
+    def _proposal(self, source: Any, log: EpisodeRef, offers: Sequence[Offer], logs: Sequence[EpisodeRef]) -> str:
         """Returns a command with the likeliest streams, of those that are seen to align."""
         wanted, faults = _likely(offers), []
 
-        def aligns(streams: dict[str, str], extra: dict[str, Any]) -> bool:
+        def aligns(streams: dict[str, str], extra: dict[str, Any], log: EpisodeRef = log) -> bool:
             try:
                 options = dataclasses.replace(self.options, streams=streams, **extra)
                 timeline = self._timeline(dataclasses.replace(log, location=(*log.location, None)), options)
@@ -199,7 +199,11 @@ class LogSource(Source):
             words[0] += f" --{key.replace('_', '-')} {shlex.quote(value if isinstance(value, str) else f'{value:g}')}"
         words += [f"--stream {shlex.quote(f'{field}={stream}')}" for field, stream in streams.items()]
         check = " and ".join(["the choice of streams", *(f"the {key}" for key in extra)])
-        return f"A command to start from ({check} being a guess):\n    " + " \\\n      ".join(words)
+        others = (at for at in sorted({0, min(1, len(logs) - 1), len(logs) - 1}) if logs[at] is not log)
+        unfit = next((logs[at] for at in others if logs[at].error or not aligns(streams, extra, logs[at])), None)
+        words[0] += " --skip-bad" * bool(unfit)
+        note = f"\n{_shown(unfit.id)} cannot be read with these streams, so it would be left out." if unfit else ""
+        return f"A command to start from ({check} being a guess):\n    " + " \\\n      ".join(words) + note
 
 
 @functools.lru_cache(maxsize=2)

@@ -158,6 +158,12 @@ class Timeline:
             warnings.append(f"{track.part} pauses, and a sample is held for up to {seconds_text(age)}{advice}")
         if samples.is_camera and (np.diff(found.picks[number]) == 0).any():
             lines.append(f"{track.part}: some steps repeat the frame before, as no new one had come")
+        is_by_row = not self._options.rate and np.array_equal(samples.times, align.leader(self.samples).times)
+        if self._log.clock and not (is_by_row or samples.is_text) and (np.diff(samples.times) == 0).any():
+            warnings.append(
+                f"{track.part}: some rows share a time, of which an observation is the last and an action the first; "
+                "if the clock is too coarse, leave out --rate to keep each row together"
+            )
         if self._by_stamps and track.stamps is not None:
             if (np.abs(track.times - track.stamps - track.offset) > SECOND).any():
                 warnings.append(f"{track.part}: some stamps stray over a second from log time; compare --clock log")

@@ -290,3 +290,15 @@ def test_bags_given_one_by_one_get_one_order_of_joints(tmp_path):
     for episode, (_, truth) in zip(result.episodes, sessions, strict=True):
         assert_equal(episode, expected(truth))
     assert rd.verify(result.folder, source=bags)
+
+
+def test_the_proposed_command_builds_a_folder_whose_logs_differ(tmp_path, cli):
+    messages, truth = session()
+    write(tmp_path / "bags" / "a", messages, "ros1")
+    write(tmp_path / "bags" / "b", [message for message in messages if message[0] != "/camera"], "ros1")
+    output = cli("build", tmp_path / "bags", "--name", "arm", "--dry-run", "--data-dir", tmp_path / "out").output
+    assert "b.bag cannot be read with these streams" in output
+    command = output[output.index("robo-datasets build") :].replace("\\\n", "").splitlines()[0]
+    cli(*shlex.split(command)[1:], "--data-dir", tmp_path / "out", "--workers", "1")
+    [episode] = rd.episodes("bags", data_dir=tmp_path / "out")
+    assert_equal(episode, expected(truth))

@@ -161,3 +161,34 @@ def test_two_cameras_in_one_folder_are_not_taken_for_one(tmp_path):
         folder, tmp_path / "out", {"observation/image": "img/cam1_*.jpg", "action": "log.x"}, rate=10
     ).episodes
     assert_equal(episode, {"observation/image": FRAMES[1::2], "action": range(6)})
+
+
+def counted(folder, names, header, rows):
+    return save(
+        folder, {"log.csv": table(header, rows), **{f"img/{name}.jpg": FRAMES[n] for n, name in enumerate(names)}}
+    )
+
+
+COUNTED = {"observation/image": "img", "action": "log.steer"}
+
+
+@pytest.mark.parametrize("names", [[n / 4 for n in range(12)], [f"take3.{n}" for n in range(5, 17)]])
+def test_images_are_ordered_by_their_numbers_value(tmp_path, names):
+    folder = counted(tmp_path / "run", names, "time,steer", [(n / 4, n) for n in range(12)])
+    result = build(folder, tmp_path / "out", COUNTED)
+    assert_equal(result.episodes[0], {"observation/image": FRAMES, "action": range(12)})
+    assert "warning: timestamp" not in result.report
+
+
+def test_a_column_of_frame_numbers_beats_the_rows_order(tmp_path):
+    folder = counted(tmp_path / "run", range(4), "time,frame,steer", [(n / 10, n, n) for n in (0, 2, 1, 3)])
+    result = build(folder, tmp_path / "out", COUNTED)
+    assert_equal(result.episodes[0], {"observation/image": FRAMES[:4], "action": range(4)})
+
+
+def test_signs_that_frames_and_rows_do_not_pair_are_reported(tmp_path):
+    rows = [(n // 2 / 10, frame, n) for n, frame in enumerate((0, 0, 1, 2, 4, 5))]
+    folder = counted(tmp_path / "run", (0, 1, 3, 4, 5, 6), "time,frame,steer", rows)
+    report = build(folder, tmp_path / "out", COUNTED, rate=20).report
+    for line in ("numbers skip after img/1.jpg", "log.csv.frame repeats or falls", "some rows share a time"):
+        assert line in report
