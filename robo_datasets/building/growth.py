@@ -61,6 +61,11 @@ def stored_options(part: Part, transform: tuple[Named, ...] | None, *, name: str
 
 
 def _imported(function: str, dataset: str) -> Named:
+    if function.startswith("the encoder "):
+        raise SetupError(
+            f"{dataset} holds the features of {function}, which only `robo-datasets encode` runs. "
+            "Verify it without --source, or run that command again to add episodes."
+        )
     try:
         return Named(function, import_function(function))
     except SetupError as error:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -37,7 +38,7 @@ class Verification:
         lines = [f"Verified {self.name}: {counts} in {counted(self.shards, 'shard')}."]
         if self.source:
             lines.append(f"Every value and frame equals {self.source}, after the conversions that `info` lists.")
-        for camera, psnr in self.worst_psnr_db.items():
+        for camera, psnr in (item for item in self.worst_psnr_db.items() if item[1] < math.inf):
             lines.append(
                 f"  {camera} is lossy: each frame is the encoding of its own source frame, at {psnr:.1f} dB or more."
             )

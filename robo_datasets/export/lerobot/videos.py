@@ -1,7 +1,9 @@
 """One camera's episodes as MP4: stored packets where LeRobot can play them as they are, and H.264 otherwise."""
 
+import functools
 import io
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -91,9 +93,9 @@ class VideoFile:
         self._setup = None if first.delay or setup.codec == "hevc" else setup
         self.frames = self.bytes = 0
         self._container = av.open(str(file), "w", format="mp4")
-        with av.open(io.BytesIO(), "w", format="null") as unused:  # A stream from a template opens no encoder.
-            template = unused.add_stream(setup.codec, rate=rate)
-            self._stream: Any = self._container.add_stream_from_template(template)
+        # PyAV before 17 opens a stream's codec, and an encoder would put its own parameters in place of the packets'.
+        with av.open(io.BytesIO(_one_frame(setup.codec))) as template:
+            self._stream: Any = self._container.add_stream_from_template(template.streams.video[0], opaque=True)
         codec: Any = self._stream.codec_context
         codec.extradata, codec.height, codec.width = setup.extradata or None, setup.height, setup.width
         codec.pix_fmt, codec.colorspace, codec.color_range = setup.pixel_format, setup.colorspace, setup.color_range
@@ -118,6 +120,17 @@ class VideoFile:
 
     def close(self) -> None:
         self._container.close()
+
+
+@functools.cache
+def _one_frame(codec: str) -> bytes:
+    """Returns a tiny MP4. A stream made from its own has a decoder for a codec, which changes nothing."""
+    os.environ.setdefault("SVT_LOG", "1")  # The AV1 encoder would print its settings.
+    with av.open(file := io.BytesIO(), "w", format="mp4") as container:
+        stream: Any = container.add_stream(codec, rate=1)
+        stream.height, stream.width, stream.pix_fmt = 64, 64, "yuv420p"
+        container.mux([*stream.encode(av.VideoFrame(64, 64, "yuv420p")), *stream.encode()])
+    return file.getvalue()
 
 
 def describe(file: Path, rate_hz: float) -> dict[str, Any]:
