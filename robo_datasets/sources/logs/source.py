@@ -202,7 +202,11 @@ class LogSource(Source):
         others = (at for at in sorted({0, min(1, len(logs) - 1), len(logs) - 1}) if logs[at] is not log)
         unfit = next((logs[at] for at in others if logs[at].error or not aligns(streams, extra, logs[at])), None)
         words[0] += " --skip-bad" * bool(unfit)
-        note = f"\n{_shown(unfit.id)} cannot be read with these streams, so it would be left out." if unfit else ""
+        note = (
+            f"\n{_shown(unfit.id)} cannot be read with these streams, so --skip-bad leaves out any such log."
+            if unfit
+            else ""
+        )
         return f"A command to start from ({check} being a guess):\n    " + " \\\n      ".join(words) + note
 
 

@@ -158,6 +158,13 @@ class Timeline:
             warnings.append(f"{track.part} pauses, and a sample is held for up to {seconds_text(age)}{advice}")
         if samples.is_camera and (np.diff(found.picks[number]) == 0).any():
             lines.append(f"{track.part}: some steps repeat the frame before, as no new one had come")
+        rate, moves = self._options.rate, np.diff(found.picks[number])
+        is_own_rate = self._log.clock and rate and abs((rate_of(samples.times) or 0) / rate - 1) < 0.02
+        if is_own_rate and samples.bounds and (moves == 0).any() and (moves > 1).any():
+            warnings.append(
+                f"{track.part} is at about {rate:g} Hz already, and --rate repeats some of its samples and skips "
+                "others; leave that out to keep each row together"
+            )
         is_by_row = not self._options.rate and np.array_equal(samples.times, align.leader(self.samples).times)
         if self._log.clock and not (is_by_row or samples.is_text) and (np.diff(samples.times) == 0).any():
             warnings.append(

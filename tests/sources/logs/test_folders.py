@@ -192,3 +192,11 @@ def test_signs_that_frames_and_rows_do_not_pair_are_reported(tmp_path):
     report = build(folder, tmp_path / "out", COUNTED, rate=20).report
     for line in ("numbers skip after img/1.jpg", "log.csv.frame repeats or falls", "some rows share a time"):
         assert line in report
+
+
+def test_a_rate_that_parts_rows_with_rounded_times_is_reported(tmp_path):
+    folder = counted(tmp_path / "run", range(12), "time,steer", [(round(n / 30, 3), n) for n in range(12)])
+    assert "img is at about 30 Hz already" in build(folder, tmp_path / "out", COUNTED, rate=30).report
+    result = build(folder, tmp_path / "out", COUNTED)
+    assert_equal(result.episodes[0], {"observation/image": FRAMES, "action": range(12)})
+    assert "already" not in result.report
