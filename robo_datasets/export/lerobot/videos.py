@@ -127,7 +127,7 @@ def _one_frame(codec: str) -> bytes:
     """Returns a tiny MP4. A stream made from its own has a decoder for a codec, which changes nothing."""
     os.environ.setdefault("SVT_LOG", "1")  # The AV1 encoder would print its settings.
     with av.open(file := io.BytesIO(), "w", format="mp4") as container:
-        stream: Any = container.add_stream(codec, rate=1)
+        stream: Any = container.add_stream(codec, rate=1, options={"x265-params": "log-level=none"})
         stream.height, stream.width, stream.pix_fmt = 64, 64, "yuv420p"
         container.mux([*stream.encode(av.VideoFrame(64, 64, "yuv420p")), *stream.encode()])
     return file.getvalue()
