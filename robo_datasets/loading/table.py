@@ -165,7 +165,7 @@ class Table:
             if column.field is None:
                 out[rows] = column.zero
                 continue
-            if column.changes:  # Other threads may be reading `out`, and must see no value there but the final one.
+            if column.changes:  # They may give another shape or type.
                 out, rows = np.empty((len(rows), *column.field.shape), column.field.dtype), np.arange(len(rows))
                 unchanged.append((load, out))
             wanted.append(steps.Wanted(column.field, self._episodes[load.slots], load.steps, out, rows))

@@ -3,6 +3,7 @@ import itertools
 import os
 import pickle
 import threading
+import time
 import tracemalloc
 
 import loader_data
@@ -13,7 +14,7 @@ from loader_data import assert_same, assert_same_batches, places, samples
 
 import robo_datasets as rd
 from robo_datasets.loading import order
-from robo_datasets.store.codecs import frames
+from robo_datasets.store.codecs import frames, jpeg
 
 SOURCE = loader_data.source([9, 1, 30, 17, 41, 5], size=(48, 64))  # 103 steps.
 FIELDS = ["observation/image", "action"]
@@ -151,6 +152,22 @@ def test_frames_are_decoded_once_while_they_are_held(windows, monkeypatch, optio
     monkeypatch.setattr(frames, "decode_into", lambda *given: (decoded.extend(given[1]), decode_into(*given)))
     assert sum(1 for _ in rd.batches(windows, 4, epochs=3, workers=0, **options)) == 75
     assert 100 <= len(decoded) <= most
+
+
+@pytest.mark.parametrize("options", [SHUFFLES[0], SHUFFLES[2]])
+def test_threads_that_want_one_frame_never_see_it_half_decoded(tmp_path, monkeypatch, options):
+    folder = toy.build(tmp_path, SOURCE, image_format="jpeg")
+    windows = rd.windows(folder, length=3, pad="edge", fields=FIELDS)
+    expected = list(rd.batches(windows, 8, epochs=1, workers=0, **options))
+    decode_into = jpeg.decode_into
+
+    def slowly(data, out):
+        out[...] = 0  # As the real decoder does first.
+        time.sleep(0.002)
+        return decode_into(data, out)
+
+    monkeypatch.setattr(jpeg, "decode_into", slowly)
+    assert_same_batches(rd.batches(windows, 8, epochs=1, workers=4, **options), expected)
 
 
 def test_frames_that_fit_are_decoded_before_a_batch_asks_for_them(windows, monkeypatch):

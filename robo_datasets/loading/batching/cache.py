@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import math
+import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, Future
 
@@ -18,6 +20,7 @@ _ENTRY_BYTES = 48  # What a dict spends on a key.
 _NEIGHBOURS = 64  # Rows of numbers that are loaded together, since their block is read whole anyway.
 _CHUNK_ROWS = 8192
 _LEAST_CACHED_SHARE = 1 / 8  # Caching less of a camera than this saves too little time for the memory.
+_locks: dict[int, threading.Lock] = {}  # By process, since a fork may copy a lock while it is held.
 
 
 def row_bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
@@ -111,6 +114,7 @@ class _Store:
         self.filled = np.zeros(self.nowhere + 1, bool)
         if any(is_zero):
             self.values[total], self.filled[total] = "" if column.dtype.hasobject else 0, True
+        self.claimed = np.append(self.filled[:-1], True)
         self.stops = starts + capacity
         self._shifts = np.cumsum(capacity) - self.stops
         self._otherwise = np.where(is_zero, total, self.nowhere)
@@ -121,12 +125,20 @@ class _Store:
     def holds(self, rows: np.ndarray) -> bool:
         return 0 not in self.filled[rows].tobytes()  # `all` would hand over the GIL.
 
+    def claim(self, rows: np.ndarray) -> np.ndarray:
+        """Returns which of these rows the caller, and no other thread, may write."""
+        with _locks.setdefault(os.getpid(), threading.Lock()):
+            is_free: np.ndarray = ~self.claimed[rows]
+            self.claimed[rows] = True
+        return is_free
+
 
 class Cache:
     """A row for each step of some pieces, decoded when first needed and never evicted.
 
-    A step's place is its number when the pieces lie end to end. The cache needs no lock: threads that race for a row
-    write the same values, and flag it afterwards. Callers get copies.
+    A step's place is its number when the pieces lie end to end. One thread claims a row, writes it and then flags
+    it: a decoder may clear its output first, so a second writer would spoil it. Any other thread that needs the row
+    meanwhile reads the step for itself, so none waits. Callers get copies.
     """
 
     def __init__(self, table: Table, pieces: Pieces, room: Room, memory: np.ndarray | None = None) -> None:
@@ -169,20 +181,20 @@ class Cache:
                 continue
             load, rows = Load.of_windows(name, slots, at, out[name]), rows.ravel()
             held = rows != store.nowhere
-            if len(places := (shifts + at).ravel()[held & ~store.filled[rows]]):
+            if len(places := (shifts + at).ravel()[held & ~store.claimed[rows]]):
                 missing += self._prepare(table.twins[name], self._with_neighbours(name, places))
-            if store.values.dtype.hasobject:
-                held = store.filled[rows]
             if not held.all():
                 direct.append(load.narrowed(~held))
                 load, rows = load.narrowed(held), rows[held]
-            copies.append((store.values, rows, load))
+            copies.append((store, rows, load))
         self._load(missing, direct)
-        for values, rows, load in copies:
-            if len(rows) == len(load.out):
-                values.take(rows, axis=0, out=load.out, mode="clip")
-            else:
-                load.out[load.rows] = values[rows]
+        for store, rows, load in copies:
+            filled = store.filled[rows]
+            if filled.sum() == len(load.out):
+                store.values.take(rows, axis=0, out=load.out, mode="clip")
+                continue
+            load.out[load.rows[filled]] = store.values[rows[filled]]
+            table.load([load.narrowed(~filled)])
 
     def fill(self, members: Sequence[int], budget: int, fillers: Executor | None) -> tuple[Future[None], ...]:
         """Starts loading these members in the background, where there are threads for it."""
@@ -222,12 +234,12 @@ class Cache:
         return near if group == 1 else near[np.isin(self._piece_of(near), pieces)]
 
     def _prepare(self, name: str, places: np.ndarray) -> list[Load]:
-        """Returns the load of those places that have room and are not here. Text is loaded at once, while it fits."""
+        """Returns the load of those places that have room and no writer yet. Text is loaded at once, while it fits."""
         store, pieces = self._stores[name], self._piece_of(places)
         slots = self._pieces.slot[pieces]
         rows = store.rows(places, self._table.member_of[slots])
         load = Load(name, slots, places - self._shift[pieces], store.values, rows)
-        load = load.narrowed((rows != store.nowhere) & ~store.filled[rows])
+        load = load.narrowed(store.claim(rows))
         if not store.values.dtype.hasobject:
             return [load]
         for rows, texts in self._table.texts(load) if self._text_room >= 0 else ():
@@ -239,6 +251,11 @@ class Cache:
         return []
 
     def _load(self, missing: list[Load], direct: list[Load]) -> None:
-        self._table.load(missing + direct)
+        try:
+            self._table.load(missing + direct)
+        except BaseException:  # The fault may pass.
+            for load in missing:
+                self._stores[load.name].claimed[load.rows] = False
+            raise
         for load in missing:
             self._stores[load.name].filled[load.rows] = True

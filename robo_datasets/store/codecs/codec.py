@@ -69,7 +69,7 @@ class Codec:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def decode_into(self, runs: Sequence[Run], out: np.ndarray, rows: np.ndarray) -> None:
-        """As `decode_runs`, into `out[rows]`. Other threads may be reading those rows, so write only final values."""
+        """As `decode_runs`, into `out[rows]`."""
         out[rows] = self.decode_runs(runs)
 
     def steps_before(self, run: Run) -> int:
