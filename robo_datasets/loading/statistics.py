@@ -11,7 +11,7 @@ from upath import UPath
 
 from robo_datasets import files, progress
 from robo_datasets.errors import SetupError, counted, unknown
-from robo_datasets.loading import statistics_file
+from robo_datasets.loading import statistics_cache, statistics_file
 from robo_datasets.loading.accumulator import Accumulator, FieldStatistics, name_dimensions
 from robo_datasets.loading.batching.batches import batches
 from robo_datasets.loading.batching.mix import DATASET_INDEX, Mix
@@ -81,6 +81,9 @@ def statistics(
     A dimension with no finite value gets NaN. openpi's figures differ a little, because it reads its quantiles from a
     histogram and drops the last partial batch.
 
+    The result for 50,000 or more steps of a dataset is kept for later runs: in a hidden file in its folder, or where
+    that is read-only or a bucket, in ~/.cache/robo_datasets.
+
     Args:
       source: A built dataset's name or folder, windows, or a mix. Each row of each window then counts as a step,
         padding included, after the windows' transforms. Only a transform that uses a camera makes them read images.
@@ -92,10 +95,16 @@ def statistics(
     if isinstance(source, Windows | Mix):
         if any(choice is not None for choice in (split, data_dir, episodes)):
             raise SetupError("Windows have their own split, data_dir and episodes. Give those to rd.windows instead.")
-        pooled = _pool_windows(source, fields)
+        pooled, places = _pool_windows(source, fields), []
     elif isinstance(source, str | os.PathLike | UPath):
         dataset = Dataset(source, data_dir)
-        pooled = _pool_steps(dataset, dataset.select(split or "train", episodes), fields)
+        positions = dataset.select(split or "train", episodes)
+        stored = {name: (f.shape, np.dtype(f.dtype if f.is_numeric else object)) for name, f in dataset.fields.items()}
+        names = _choose(fields, stored, where=dataset.name)
+        places = statistics_cache.places(dataset, positions, names)
+        if kept := statistics_cache.read(places):
+            return Statistics(kept)
+        pooled = _pool_steps(dataset, positions, names)
     else:
         raise SetupError(
             f"Cannot take statistics of a {type(source).__name__}. Give a dataset's name, rd.windows or rd.mix."
@@ -107,7 +116,10 @@ def statistics(
                 f"{name_dimensions(name, left_out > 0)}. The data still holds them.",
                 stacklevel=2,
             )
-    return Statistics({name: Accumulator.result(*parts) for name, parts in pooled.items()})
+            places = []  # Kept statistics would not warn.
+    result = Statistics({name: Accumulator.result(*parts) for name, parts in pooled.items()})
+    statistics_cache.write(places, result)
+    return result
 
 
 def _choose(fields: Sequence[str] | None, steps: Signature, *, where: str) -> list[str]:
@@ -127,12 +139,10 @@ def _choose(fields: Sequence[str] | None, steps: Signature, *, where: str) -> li
     return chosen
 
 
-def _pool_steps(dataset: Dataset, positions: np.ndarray, fields: Sequence[str] | None) -> Pooled:
-    stored = {name: (f.shape, np.dtype(f.dtype if f.is_numeric else object)) for name, f in dataset.fields.items()}
+def _pool_steps(dataset: Dataset, positions: np.ndarray, names: Sequence[str]) -> Pooled:
     steps = int(dataset.lengths[positions].sum())
     if not steps:
         raise SetupError(f"The chosen episodes of {dataset.name} have no steps. Choose another split or episodes.")
-    names = _choose(fields, stored, where=dataset.name)
     pooled = {name: [Accumulator(dataset.fields[name].shape, steps)] for name in names}
     with progress.bar("Statistics", total=steps * len(names), unit="steps") as bar:
         for name, [part] in pooled.items():

@@ -2,12 +2,14 @@
 
 import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 from openx_files import LONG, columns, write
 
 import robo_datasets as rd
+from robo_datasets.loading import statistics_cache
 from robo_datasets.openx import mixtures, table
 
 DOOR, RPT = "nyu_door_opening_surprising_effectiveness", f"berkeley_rpt{LONG}"
@@ -89,6 +91,19 @@ def test_openvlas_normalisation_keeps_zero_columns_and_narrow_actions_are_padded
     np.testing.assert_array_equal(batch["action"][rows, 0, 3:], np.pad(own[:, 3:], ((0, 0), (0, 1))))
     np.testing.assert_array_equal(batch["action"][~rows, 0, 7], actions(RPT, built)[batch["step_index"][~rows], 7])
     assert not mix.inverse(batch)["action"][rows, :, 7].any()
+
+
+def test_a_members_statistics_are_kept_until_it_grows(tmp_path, monkeypatch):
+    monkeypatch.setattr(statistics_cache, "LEAST_STEPS", 1)
+    source = write(tmp_path, "toto", {"train": [columns("toto", 3, seed) for seed in range(2)]})
+    for count, options in enumerate([{"episodes": "0"}, {"append": True}], 1):
+        built = rd.build("openx/toto", source=source, data_dir=tmp_path / "built", workers=1, **options)
+        for _ in range(2):
+            mix = rd.openx_mix({"toto": 1}, data_dir=tmp_path / "built")
+            mean = mix.inverse({"action": np.zeros(7), "dataset_index": 0})["action"]
+            np.testing.assert_allclose(mean[:6], actions("toto", tmp_path / "built").mean(0)[:6], atol=1e-6)
+        assert len(list(Path(built.data_dir).glob(".robo_statistics*"))) == count
+    rd.verify("openx/toto", data_dir=tmp_path / "built", source=source)
 
 
 def test_a_camera_that_no_member_has_is_blank(built):

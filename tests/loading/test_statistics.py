@@ -6,7 +6,8 @@ import pytest
 import toy
 
 import robo_datasets as rd
-from robo_datasets.loading import accumulator, statistics
+from robo_datasets import files
+from robo_datasets.loading import accumulator, statistics, statistics_cache
 from robo_datasets.store.dataset import Dataset
 
 KEYS = ("mean", "std", "min", "max", "q01", "q99")
@@ -244,3 +245,68 @@ def test_real_pusht_equals_numpy_on_the_source(recordings, real_pusht):
     episodes = np.split(root["data/action"][:], root["meta/episode_ends"][:-1])
     train = [episode for index, episode in enumerate(episodes) if index not in (18, 90, 134, 157)]
     assert_as_numpy(rd.statistics(real_pusht)["action"], np.concatenate(train))
+
+
+@pytest.fixture
+def user_cache(monkeypatch, tmp_path):
+    """Makes the statistics of any dataset worth keeping."""
+    monkeypatch.setattr(statistics_cache, "LEAST_STEPS", 1)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache/robo_datasets"
+
+
+def test_small_datasets_leave_no_file(built):
+    rd.statistics(built[0])
+    assert not list(built[0].glob(".robo_statistics*"))
+
+
+@pytest.mark.parametrize("is_read_only", [False, True])
+def test_kept_statistics_are_the_same_and_read_no_step(user_cache, tmp_path, monkeypatch, is_read_only):
+    folder, write = toy.build(tmp_path, [toy.episode(5) | {"reward": np.arange(5)}]), files.write
+
+    def refuse(file, content):
+        if is_read_only and file.parent == folder:
+            raise PermissionError(file)
+        write(file, content)
+
+    monkeypatch.setattr(files, "write", refuse)
+    first = rd.statistics(folder)
+    [file] = (user_cache if is_read_only else folder).glob(".robo_statistics*")
+    file.write_text("{")
+    rd.statistics(folder)
+    monkeypatch.delattr(Dataset, "read_many")
+    again = rd.statistics(folder)
+    assert repr(again) == repr(first)
+    for name, field in first.items():
+        np.testing.assert_equal(vars(again[name]), vars(field))
+
+
+def test_statistics_need_no_place_to_be_kept(user_cache, tmp_path, monkeypatch):
+    def refuse(file, content):
+        raise PermissionError(file)
+
+    folder = toy.build(tmp_path, [toy.episode(5)])
+    monkeypatch.setattr(files, "write", refuse)
+    assert_as_numpy(rd.statistics(folder)["action"], toy.episode(5)["action"])
+
+
+def test_kept_statistics_follow_the_choice_and_a_rebuild(user_cache, tmp_path):
+    def build(*values):
+        episodes = [{"action": np.full((2, 1), value, np.float32), "reward": np.zeros(2)} for value in values]
+        toy.build(tmp_path, episodes, overwrite=True)
+
+    def mean(**choice):
+        return rd.statistics("toy", data_dir=tmp_path, **choice)["action"].mean.item()
+
+    build(1, 3)
+    assert (mean(fields=["action"]), mean(), mean(episodes=[0]), mean(episodes=[1])) == (2, 2, 1, 3)
+    assert "reward" in rd.statistics("toy", data_dir=tmp_path)
+    build(2, 4)
+    assert mean() == 3
+
+
+def test_every_call_warns_of_values_that_are_left_out(user_cache, tmp_path):
+    folder = toy.build(tmp_path, [{"action": np.float32([[1], [np.nan]])}])
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="1 NaN or infinite value"):
+            rd.statistics(folder)
