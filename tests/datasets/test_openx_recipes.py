@@ -70,6 +70,21 @@ def test_every_row_gives_the_layout_and_names_each_column():
         assert ("to_next" in str(row.action)) == bool(row.steps)
 
 
+@pytest.mark.parametrize(
+    ("name", "topic", "meaning"),
+    [
+        ("viola", "action_rotation", "roll, pitch, yaw (assumed)"),
+        ("berkeley_autolab_ur5", "action_rotation", "roll, pitch, yaw"),
+        ("taco_play", "action_rotation", "roll, pitch, yaw says OpenVLA; yaw, pitch, roll says the description"),
+        ("stanford_robocook", "action_rotation", "angular velocity"),
+        ("nyu_rot_dataset", "action_kind", "delta of position; unstated for the angles"),
+        ("eth_agent_affordances", "action_frame", "world"),
+    ],
+)
+def test_a_meaning_claims_what_the_description_does(name, topic, meaning):
+    assert row_of(name).conventions[topic] == meaning
+
+
 def test_every_citation_is_used_and_known():
     known = set(re.findall(r"@\w+\{([^,]+),", table.text_of("CITATIONS.bib")))
     assert known == {"openx2023", *(key for row in table.rows().values() for key in row.citations)}
