@@ -1,5 +1,6 @@
 """Finds a config's copy under a source, and makes sure that it is that dataset and no other."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ PREPARED = (
 )
 _INFO = "dataset_info.json"
 _AS_IT_IS = "build it as it is with `robo-datasets build PATH --name NAME`."
+_STANDARD = f"is in the common layout already. Give the original, or {_AS_IT_IS}"
 
 
 def find(source: UPath, row: Row) -> tuple[UPath, str | None]:
@@ -24,6 +26,7 @@ def find(source: UPath, row: Row) -> tuple[UPath, str | None]:
     The source is that folder, or one that holds it by name. A conversion comes first, as it does by default.
     """
     if source.protocol in ("http", "https"):  # It cannot be listed.
+        _check_name(source, source.parent.name, row)
         return source, "rlds"
     if source.protocol == "hf" or (source / "meta").is_dir():
         if not row.conversion:
@@ -37,22 +40,25 @@ def find(source: UPath, row: Row) -> tuple[UPath, str | None]:
     for folder in (source, *(source / name for name in row.names)):
         versions = [folder, folder / row.version, *sorted(folder.glob("[0-9]*.[0-9]*.[0-9]*"), reverse=True)]
         if original := next((each for each in versions if (each / _INFO).is_file()), None):
-            _check_name(original, row)
+            with contextlib.suppress(json.JSONDecodeError, UnicodeError, KeyError, TypeError):  # The reader explains.
+                _check_name(original, json.loads((original / _INFO).read_bytes())["name"], row)
             return original, None
     names = [*([f"{row.name}_lerobot"] if row.conversion else []), *row.names]
     raise rd.Error(f"{source} has no {_INFO}, and holds no {' or '.join(names)}. Give a copy of {row.name}.")
 
 
-def _check_name(folder: UPath, row: Row) -> None:
+def _check_name(folder: UPath, name: str, row: Row) -> None:
     """Many datasets have the same fields, and another's recipe would swap their colours or invert their gripper."""
-    try:
-        name = json.loads((folder / _INFO).read_bytes())["name"]
-    except (ValueError, KeyError, TypeError):
-        return  # The reader says what is wrong with the file.
     if name == "openx":
-        raise rd.Error(f"{folder} is in the common layout already. Give the original, or {_AS_IT_IS}")
+        raise rd.Error(f"{folder} {_STANDARD}")
     if name not in row.names and any(name in other.names for other in table.rows().values()):
         raise rd.Error(f"{folder} is {name}, not {row.name}. Choose its own config, or {_AS_IT_IS}")
+
+
+def check_untouched(folder: UPath, facts: rd.Facts) -> None:
+    """Whatever it is named, a config's own output may have the original's widths, and would be inverted again."""
+    if "primary_camera" in facts.conventions:
+        raise rd.Error(f"{folder} {_STANDARD}")
 
 
 def check_conversion(reader: Any, row: Row) -> list[str]:

@@ -29,6 +29,8 @@ class OpenXMix(rd.Mix):
 
     def inverse(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a batch or a sample with each row's "action" in the units of its own dataset."""
+        if not self._scales:
+            raise rd.Error(f"This mixture has no {ACTION!r} to scale back. Name it in `fields`.")
         if absent := [key for key in (ACTION, "dataset_index") if key not in batch]:
             raise rd.Error(f"inverse needs {absent[0]!r} in the batch. Give the action with its 'dataset_index'.")
         scaled, members = np.asarray(batch[ACTION]), np.asarray(batch["dataset_index"])
@@ -83,7 +85,7 @@ def openx_mix(
 
     sources, scales = [], []
     for row, width in zip(rows, widths, strict=True):
-        own = dict(zip(CAMERAS, map(row.camera, table.ROLES), strict=True))
+        own = _cameras(row, data_dir)
         stored = {field: name for name in chosen if (field := own.get(name, name))}
         windows = rd.windows(
             f"openx/{row.name}",
@@ -189,6 +191,13 @@ def _by_field(given: Any, fields: Iterable[str], argument: str) -> dict[str, Any
             raise rd.Error(f"`{argument}` names {key!r}, which is not among the mixture's {', '.join(fields)}.")
         spread |= dict.fromkeys(covered, given[key])
     return spread
+
+
+def _cameras(row: Row, data_dir: Any) -> dict[str, str | None]:
+    """Returns the field in each role, which the build may have renamed."""
+    stated = rd.info(f"openx/{row.name}", data_dir=data_dir)["conventions"]
+    fields = (row.camera(role) and stated.get(f"{role}_camera", row.camera(role)) for role in table.ROLES)
+    return dict(zip(CAMERAS, fields, strict=True))
 
 
 def _scale(row: Row, data_dir: Any, mode: Any, clip: float | None) -> rd.Normalize:

@@ -107,11 +107,18 @@ class Builder(rd.Builder):
     ROBOT = _fact(lambda row: row.robot)
     HOMEPAGE = _fact(lambda row: row.homepage)
     CITATION = _fact(_citation)
-    CONVENTIONS = _fact(lambda row: row.conventions)
     row = _fact(lambda row: row)
 
     reader: Any
     _is_original = False  # Known once it has listed. Until then a config with a conversion shows that one's fields.
+
+    @property
+    def CONVENTIONS(self) -> Mapping[str, str]:  # type: ignore[override]
+        """A camera's role follows it through a renaming."""
+        row, options = self.row, self.options
+        roles = {f"{role}_camera": options.renamed(row.camera(role)) for role in row.cameras}
+        rate = {} if row.rate_hz or options.source_rate else {"rate": table.UNSTATED}
+        return {**rate, **row.conventions, **roles}
 
     @property
     def FEATURES(self) -> Mapping[str, Any]:  # type: ignore[override]
@@ -146,15 +153,19 @@ class Builder(rd.Builder):
         if not self._is_original:
             self.notes += copies.check_conversion(self.reader, row)
             return episodes
+        copies.check_untouched(source, self.reader.facts)
         self.notes += row.original_caveats
         if row.action:
-            named = [name for name in self.options.fields or () if name not in ("observation", ACTION)]
-            self._kept = (*row.pictures, *recipes.OUTCOMES, *_FLAGS, *named)
+            named = set(self.options.fields or ())
+            named |= {old for old in self.options.rename or () if named and self.options.wants(old)}
+            self._kept = (*row.pictures, *recipes.OUTCOMES, *_FLAGS, *sorted(named - {"observation", ACTION}))
             fields = (*filter(self.options.wants, self._kept), *recipes.inputs(row))
             self.reader.options = dataclasses.replace(self.options, fields=fields, rename=None)
+        episodes.sort(key=lambda ref: ref.split != "train")  # So that the first few are of use for training.
         if {ref.split for ref in episodes} - {"train"} != {"test"}:  # The build itself takes val for eval.
             return episodes
-        self.notes.append("The original's test split is the held-out one here.")
+        if self.options.eval_fraction is None:
+            self.notes.append("The original's test split is the held-out one here.")
         return [dataclasses.replace(ref, split="eval") if ref.split == "test" else ref for ref in episodes]
 
     def read_episode(self, episode: rd.EpisodeRef) -> Mapping[str, Any] | None:
@@ -186,7 +197,7 @@ class Builder(rd.Builder):
                     f"{names} = {part}" for names, part in (row.action if name == ACTION else row.state).items()
                 )
                 columns[name] = rd.Column(values, conversions=f"made as OpenVLA makes it: {recipe}")
-            elif name not in self._kept:
+            elif not any(f"{name}/".startswith(f"{kept}/") for kept in self._kept):
                 columns |= {} if name in inputs else {name: _NOT_IN_LAYOUT}
             elif isinstance(values, rd.Frames) and name.removeprefix("observation/") in row.bgr:
                 said: Any = {"warnings": copies.PREPARED} if prepared else {"conversions": "BGR turned to RGB"}

@@ -106,6 +106,20 @@ def test_a_members_statistics_are_kept_until_it_grows(tmp_path, monkeypatch):
     rd.verify("openx/toto", data_dir=tmp_path / "built", source=source)
 
 
+def test_a_camera_keeps_its_role_when_the_build_renames_it(tmp_path):
+    original = columns("jaco_play", 2)
+    original["observation/image_wrist"][:] = 7
+    rename = {"observation/image": "observation/top", "observation/image_wrist": "observation/image"}
+    source = write(tmp_path, "jaco_play", {"train": [original]})
+    rd.build("openx/jaco_play", source=source, data_dir=tmp_path, workers=1, rename=rename)
+    assert rd.info("openx/jaco_play", data_dir=tmp_path)["conventions"]["primary_camera"] == "observation/top"
+    mix = rd.openx_mix({"jaco_play": 1}, data_dir=tmp_path, size=SIZE, fields=["observation"])
+    batch = next(iter(rd.batches(mix, 2)))
+    assert (batch["observation/primary"] == [200, 0, 30]).all() and (batch["observation/wrist"] == 7).all()
+    with pytest.raises(rd.Error, match="no 'action' to scale back"):
+        mix.inverse({**batch, "action": np.zeros((2, 7))})
+
+
 def test_a_camera_that_no_member_has_is_blank(built):
     batch = next(iter(rd.batches(rd.openx_mix({"toto": 1}, data_dir=built, size=SIZE, length=2), 3)))
     assert batch["observation/wrist"].shape == (3, 2, *SIZE, 3)

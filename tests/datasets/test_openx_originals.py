@@ -45,6 +45,8 @@ def test_every_config_shows_its_facts_before_any_download(tmp_path):
     assert shown["conventions"]["action_unit"].startswith("mm, degrees")
     assert shown["fields"]["observation/image"]["shape"] == [480, 640, 3]
     assert "1.42 GB" in shown["description"]
+    assert "rate" not in shown["conventions"]
+    assert rd.info("openx/tidybot", data_dir=tmp_path)["conventions"]["rate"] == "unstated"
 
 
 def test_an_original_gets_the_layout(ur5, tmp_path):
@@ -122,6 +124,27 @@ def test_fields_and_rename_speak_of_the_layout(ur5, tmp_path):
     assert episodes[0]["action"][:, 6].tolist() == [1, 0, 0, 1]
 
 
+def test_fields_keeps_a_group_and_a_renamed_field_from_outside_the_layout(tmp_path):
+    original = columns("bc_z", 2)
+    options = {"fields": ["observation/present", "text"], "rename": {"language_embedding": "text"}}
+    episodes, _ = build("bc_z", write(tmp_path, "bc_z", {"train": [original]}), tmp_path, **options)
+    for name in ("observation/present/xyz", "observation/present/axis_angle"):
+        np.testing.assert_array_equal(episodes[0][name], original[name])
+    np.testing.assert_array_equal(episodes[0]["text"], original["language_embedding"])
+
+
+def test_the_first_episodes_are_for_training_whichever_split_the_original_lists_first(tmp_path):
+    source = write(tmp_path, "toto", {"test": [columns("toto", 2)], "train": [columns("toto", 3, 1)]})
+    episodes, info = build("toto", source, tmp_path, episodes="0")
+    assert (list(info["splits"]), episodes[0]["language_instruction"].tolist()) == (["train"], ["task 1"] * 3)
+
+
+def test_waypoints_are_not_resampled(tmp_path):
+    source = write(tmp_path, "berkeley_gnm_recon", {"train": [columns("berkeley_gnm_recon", 6)]})
+    with pytest.raises(rd.Error, match="which are deltas"):
+        build("berkeley_gnm_recon", source, tmp_path, rate=1)
+
+
 def test_kuka_keeps_its_successes_and_their_jpegs(tmp_path):
     originals = [columns("kuka", 3, seed) for seed in range(3)]
     originals[1]["episode_metadata/success"] = np.False_
@@ -162,9 +185,16 @@ def test_another_dataset_with_the_same_fields_is_refused(tmp_path):
         build("utaustin_mutex", buds, tmp_path / "built")
     with pytest.raises(rd.Error, match="holds no utaustin_mutex"):
         build("utaustin_mutex", tmp_path, tmp_path / "built")
-    _, info = build("austin_buds_dataset", buds, tmp_path / "built")
+    with pytest.raises(rd.Error, match=f"is austin_buds_dataset{LONG}, not utaustin_mutex"):
+        build("utaustin_mutex", f"http://127.0.0.1:9/austin_buds_dataset{LONG}/0.1.0", tmp_path / "built")
+
+
+@pytest.mark.parametrize("name", [None, "mine"])
+def test_a_recipe_is_not_applied_twice(tmp_path, name):
+    source = write(tmp_path, "robo_set", {"train": [columns("robo_set", 2)]})
+    once = rd.build("openx/robo_set", name=name, source=source, data_dir=tmp_path / "built", workers=1)
     with pytest.raises(rd.Error, match="in the common layout already"):
-        build("austin_buds_dataset", info["folder"], tmp_path / "again")
+        build("robo_set", once.data_dir, tmp_path / "again")
 
 
 def test_the_real_bridge_sample(recordings, tmp_path):
