@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 import itertools
 import operator
 import tempfile
@@ -209,8 +208,13 @@ class Frames:
     def positions(self) -> np.ndarray:
         return np.arange(len(self.reel)) if self.chosen is None else self.chosen
 
-    @functools.cached_property
+    @property
     def first(self) -> np.ndarray:
+        if "_first" not in vars(self):  # Before Python 3.12, `cached_property` would make all threads take turns.
+            vars(self)["_first"] = self._read_first()
+        return np.asarray(vars(self)["_first"])
+
+    def _read_first(self) -> np.ndarray:
         if not len(self.reel):
             raise Error(f"{self.name!r} has no frames. Remove the episode, or leave the camera out with --fields.")
         item = next(self.reel.read(self.positions[:1] if len(self) else np.zeros(1, int)))

@@ -61,19 +61,20 @@ class Camera:
 
     def frames(self) -> Iterator[np.ndarray | bytes]:
         """Yields the source's own file for each frame where that can be copied, and otherwise the pixels."""
-        frames, tried = self._frames, b""
+        frames, takes_either = self._frames, self._is_default_images
+        tried = head = b""
         for step, item in enumerate(frames.items()):
             copy = bytes(item) if self._keeps_bytes else None
-            if copy and not self._is_default_images and images.format_of(copy) != self.field.encoding:
+            if copy and not takes_either and images.format_of(copy) != self.field.encoding:
                 copy = None
-            if copy and (copy == tried or (not self._is_black and (frames.reel.is_checked or _is_like(copy, tried)))):
+            if copy and (copy == tried or (not self._is_black and (frames.reel.is_checked or _is_like(copy, head)))):
                 yield copy
                 continue
             frame = frames.decode(item, step) if step else frames.first
             if (frame.shape, frame.dtype) != (frames.first.shape, frames.dtype):
                 raise frames.uneven(step, frame)
             self._look_for_light(frame)
-            tried = copy or b""
+            tried, head = (copy, _jpeg_head(copy)) if copy else (b"", b"")
             yield copy or frame
         self._finish()
 
@@ -172,9 +173,13 @@ def psnr(one: np.ndarray, other: np.ndarray) -> float:
     return 10 * math.log10(255**2 / error) if error else math.inf
 
 
-def _is_like(file: bytes, decoded: bytes) -> bool:
-    """Tells a whole JPEG with the very header of one that decoded. A decoder finds no other fault, so none is run."""
-    scan = decoded.find(b"\xff\xda") if images.format_of(decoded) == "jpeg" else -1
-    end = scan + 2 + int.from_bytes(decoded[scan + 2 : scan + 4], "big")
-    marker = _MARKER.search(file, end) if scan > 0 and file[:end] == decoded[:end] else None
+def _jpeg_head(file: bytes) -> bytes:
+    """Returns all that precedes a JPEG's coded data, and nothing for another kind of file."""
+    scan = file.find(b"\xff\xda") if images.format_of(file) == "jpeg" else -1
+    return file[: scan + 2 + int.from_bytes(file[scan + 2 : scan + 4], "big")] if scan > 0 else b""
+
+
+def _is_like(file: bytes, head: bytes) -> bool:
+    """Tells a whole JPEG with the very head of one that decoded. A decoder finds no other fault, so none is run."""
+    marker = _MARKER.search(file, len(head)) if head and file.startswith(head) else None
     return marker is not None and marker[0] == b"\xff\xd9" and marker.end() == len(file)

@@ -73,7 +73,8 @@ def make(listing: Listing, version: str, *, base: Manifest | None = None) -> Pla
     found = {part: _probe(reading, listing.of_part(part), base) for part, reading in enumerate(listing.readings)}
     probes = {part: probe for part, probe in found.items() if probe}
     if not (probes or base):
-        raise Error("No episode is left to build: every one was dropped. Check the transform.")
+        remedy = "Check the transform" if options.transform else "Choose others, or more, with --episodes"
+        raise Error(f"No episode is left to build: every one was dropped. {remedy}.")
     specs = {listing.readings[part].name: probe.spec for part, probe in probes.items()}
     rates = {listing.readings[part].name: listing.readings[part].facts.rate_hz for part in probes}
     if base:
