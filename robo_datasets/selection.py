@@ -100,6 +100,11 @@ def covers(name: str, field: str) -> bool:
     return field == name or field.startswith(name + "/")
 
 
+def is_action(field: str) -> bool:
+    """Tells the action and its parts, as in action/gripper, LeRobot's action.gripper and robomimic's action_dict."""
+    return field == "action" or field.startswith(("action/", "action.", "action_", "actions"))
+
+
 def choose_fields(names: Iterable[str], available: Collection[str], *, where: str) -> list[str]:
     """Expands field and group names into fields, in the order asked for."""
     chosen: dict[str, None] = {}

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -14,6 +14,7 @@ from robo_datasets.editing.columns import is_camera
 from robo_datasets.editing.episode import take
 from robo_datasets.editing.frames import Frames
 from robo_datasets.errors import Error, SetupError, counted, listed
+from robo_datasets.selection import is_action
 from robo_datasets.store.codecs import images
 
 SECOND = 10**9
@@ -21,15 +22,20 @@ SECOND = 10**9
 _UNITS = (("years", 31_557_600_000), ("days", 86_400_000), ("hours", 3_600_000), ("s", 1000), ("ms", 1))
 
 
-def _period(rate_hz: float) -> Fraction:
+def period_of(rate_hz: float) -> Fraction:
+    """Returns the nanoseconds from one step to the next."""
     return SECOND / Fraction(rate_hz).limit_denominator(10**6)
+
+
+def times_of(steps: Iterable[int], rate_hz: float) -> np.ndarray:
+    """Returns the times of steps by their numbers, from step 0."""
+    period = period_of(rate_hz)
+    return np.array([step * period.numerator // period.denominator for step in steps], np.int64)
 
 
 def step_times(start: int, stop: int, rate_hz: float) -> np.ndarray:
     """Returns the times of the steps from `start` up to and including `stop`, and then that of the next step."""
-    period = _period(rate_hz)
-    count = int((stop - start + 1) / period) + 2
-    times = np.array([start + step * period.numerator // period.denominator for step in range(count + 1)], np.int64)
+    times = start + times_of(range(int((stop - start + 1) / period_of(rate_hz)) + 3), rate_hz)
     return times[: np.searchsorted(times, stop, "right") + 1]
 
 
@@ -46,10 +52,6 @@ def commanded(times: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 # A first and a last time, and the middle of the pause before them: earlier commands belong to the episode before.
 Stretch = tuple[int, int, int]
-
-
-def is_command(field: str) -> bool:
-    return field == "action" or field.startswith(("action/", "action_", "actions"))
 
 
 def seconds_text(nanoseconds: float) -> str:
@@ -73,7 +75,7 @@ class Samples:
     @property
     def bounds(self) -> bool:
         """Whether it is an observation that steps must lie within. A text or a lone sample holds until the end."""
-        return not (is_command(self.field) or self.is_text or len(self.times) == 1)
+        return not (is_action(self.field) or self.is_text or len(self.times) == 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +107,7 @@ def stretches(streams: Sequence[Samples], gap: int) -> list[Stretch]:
 
 def leader(streams: Sequence[Samples]) -> Samples:
     """Returns the stream on whose samples the steps fall where no rate is given."""
-    return min(streams, key=lambda each: (not each.is_camera, each.is_text, is_command(each.field)))
+    return min(streams, key=lambda each: (not each.is_camera, each.is_text, is_action(each.field)))
 
 
 class NoSteps(Error):
@@ -116,7 +118,7 @@ def match(
     streams: Sequence[Samples], *, rate: float | None, max_age: float | None, within: Stretch | None = None
 ) -> Alignment:
     """Applies the rule that `align` describes, to the whole of the streams or `within` one of their `stretches`."""
-    observations = [each for each in streams if not (is_command(each.field) or each.is_text)] or streams
+    observations = [each for each in streams if not (is_action(each.field) or each.is_text)] or streams
     origin = min(int(each.times[0]) for each in observations)
     start = max([int(each.times[0]) for each in observations] + list(within or ())[:1])
     stop = min((int(each.times[-1]) for each in observations if len(each.times) > 1), default=start)
@@ -126,7 +128,7 @@ def match(
         limits.check("steps", int((stop - start) / SECOND * rate), limits.EPISODE_STEPS)
         steps = step_times(start, stop, rate)
         # A step between two nanoseconds, as at 30 Hz, sees a sample whose time was rounded to either.
-        seen = steps + (np.arange(len(steps)) % _period(rate).denominator > 0)
+        seen = steps + (np.arange(len(steps)) % period_of(rate).denominator > 0)
     else:
         period = int(np.median(np.diff(lead.times))) if len(lead.times) > 1 else SECOND
         first, end = int(np.searchsorted(lead.times, start)), int(np.searchsorted(lead.times, stop, "right"))
@@ -143,7 +145,7 @@ def match(
     for each in streams:
         if not rate and np.array_equal(each.times, lead.times):  # Rows that share a time each keep their own values.
             picks.append(np.arange(first, first + len(steps) - 1))
-        elif is_command(each.field):
+        elif is_action(each.field):
             picks.append(_commands(each, steps, origin, within))
         else:
             picks.append(np.maximum(observed(each.times, seen), 0) if each.is_text else observed(each.times, seen))

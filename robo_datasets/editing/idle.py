@@ -1,11 +1,11 @@
 """Tells when the robot of an episode starts and stops moving. Where the numbers leave doubt, steps count as moving."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from robo_datasets.selection import covers
+from robo_datasets.selection import covers, is_action
 
 _CLOCK = re.compile(r"(time|stamp|clock|count|counter|index|number|step|(^|[/_.])(t|ts|seq))s?(_[mun]?s)?$", re.I)
 _MAX_DIMENSIONS = 256  # A wider field is a picture or an embedding.
@@ -51,10 +51,11 @@ def _judged(columns: Mapping[str, np.ndarray]) -> tuple[list[np.ndarray], list[n
         if values.dtype.kind in "biuf" and 0 < values[:1].size <= _MAX_DIMENSIONS and not _CLOCK.search(name)
     }
 
-    def under(group: str) -> list[np.ndarray]:
-        return [x for name, values in vectors.items() if covers(group, name) and (x := _finite(values)).size]
+    def those(belongs: Callable[[str], bool]) -> list[np.ndarray]:
+        return [x for name, values in vectors.items() if belongs(name) and (x := _finite(values)).size]
 
-    return under("action"), under("observation/state") or under("observation")
+    states = those(lambda name: covers("observation/state", name)) or those(lambda name: covers("observation", name))
+    return those(is_action), states
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

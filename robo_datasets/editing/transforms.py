@@ -3,7 +3,6 @@
 import dataclasses
 import re
 from collections.abc import Callable, Mapping
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,11 @@ from robo_datasets.editing.episode import Column, Episode, LeftOut, has_steps, t
 from robo_datasets.editing.frames import Frames
 from robo_datasets.errors import Error, SetupError, in_user_code
 from robo_datasets.options import Named
-from robo_datasets.selection import covers
+from robo_datasets.selection import covers, is_action
 from robo_datasets.store.codecs import images
 
 _LEVEL_TOLERANCE = 0.1  # A byte divided by 255 comes back within this, even through float16.
+_ROUNDING = 0.05  # Of a step. A stamp this near to a step's time is taken to mean it.
 _DELTA = re.compile(r"^d([xyz]|r[xyz]|roll|pitch|yaw)$|delta|displacement|world_vector|residual", re.IGNORECASE)
 
 
@@ -138,7 +138,7 @@ def trim_idle(episode: Episode) -> Episode | None:
     numbers = {
         name: v for name, v in episode.items() if isinstance(v, np.ndarray) and v.ndim and v.dtype.kind in "biuf"
     }
-    if not any(covers("action", name) or covers("observation", name) for name in numbers):
+    if not any(is_action(name) or covers("observation", name) for name in numbers):
         raise SetupError("--trim-idle tells movement by the action and the state, and finds neither. Leave it out.")
     steps = np.arange(len(next(iter(numbers.values()))))[idle.moving_steps(numbers)]
     return _with_losses(episode, take(episode, steps), steps, "--trim-idle") if len(steps) else None
@@ -150,7 +150,7 @@ def resample(episode: Episode, source_hz: float, rate_hz: float) -> Episode:
     times = _times(episode.get("timestamp"), length, source_hz)
     steps = align.step_times(0, int(times[-1]), rate_hz)
     seen, done = align.observed(times, steps), align.commanded(times, steps)
-    follows_action = {name: v for name, v in episode.items() if covers("action", name) or name in ("reward", "daction")}
+    follows_action = {name: v for name, v in episode.items() if is_action(name) or name in ("reward", "daction")}
     edited = take(episode, seen) | take(follows_action, done) if follows_action else take(episode, seen)
     if "daction" in edited:
         edited["daction"] = Column(edited["daction"], warnings="it still holds the change over one step of the source")
@@ -159,8 +159,7 @@ def resample(episode: Episode, source_hz: float, rate_hz: float) -> Episode:
 
 def _times(stamps: Any, length: int, rate_hz: float) -> np.ndarray:
     """Returns each step's time in ns: on the rate's grid, unless the recording's clock strays half a step from it."""
-    period = align.SECOND / Fraction(rate_hz).limit_denominator(10**6)
-    grid = np.array([step * period.numerator // period.denominator for step in range(length)], np.int64)
+    grid, period = align.times_of(range(length), rate_hz), float(align.period_of(rate_hz))
     if not isinstance(stamps, np.ndarray) or stamps.size != length or stamps.dtype.kind not in "iuf" or length < 2:
         return grid
     elapsed = (stamps.ravel() - stamps.ravel()[0]).astype(np.float64)
@@ -169,7 +168,11 @@ def _times(stamps: Any, length: int, rate_hz: float) -> np.ndarray:
     for unit in (align.SECOND, 10**6, 10**3, 1):
         if 0.1 < elapsed[-1] * unit / grid[-1] < 10:
             times = np.rint(elapsed * unit).astype(np.int64)
-            return times if np.abs(times - grid).max() > period / 2 else grid
+            if np.abs(times - grid).max() <= period / 2:
+                return grid
+            # A stamp that was rounded to just past its step would part that row's observation from its action.
+            nearest = align.times_of(np.rint(times / period).astype(int).tolist(), rate_hz)
+            return np.where(np.abs(times - nearest) < _ROUNDING * period, nearest, times)
     return grid
 
 
@@ -185,7 +188,7 @@ def sign_of_deltas(columns: Columns, conventions: Mapping[str, str]) -> str | No
     if kind := conventions.get("action_kind", "").removeprefix("unstated"):
         return f"the source says that they are {kind}" if "delta" in kind else None
     for name, column in columns.items():
-        if covers("action", name) and isinstance(column, Column):
+        if is_action(name) and isinstance(column, Column):
             for word in (name, *(() if column.names is None else column.names), column.doc):
                 if _DELTA.search(str(word)):
                     return f"{name!r} is described as {str(word)[:80]!r}"

@@ -85,3 +85,9 @@ def test_nested_fields_are_judged_and_others_are_not():
 def test_short_episodes(length):
     assert moving_steps({"observation/state": np.ones((length, 2))}) == slice(0, 0)
     assert moving_steps({"action": np.arange(length) + 1.0}) == slice(0, length)
+
+
+@pytest.mark.parametrize("name", ["action/gripper", "action.gripper", "actions"])
+def test_an_action_counts_by_any_of_its_names(name):
+    closing = np.float32(STEPS >= 90)
+    assert moving([RAMP], **{name: closing}) == moving([RAMP], [closing]) == (20, 91)

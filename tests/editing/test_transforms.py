@@ -206,6 +206,8 @@ def test_a_mask_selects_episodes(tmp_path, mask):
         (20, None, [0, 1, 3, 4, 6], [0, 2, 3, 5, 6]),
         (60, None, [0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6], [0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6]),
         (10, 1.7e9 + np.array([0, 40, 80, 120, 160, 190, 240]) / 1000, [0, 2, 5], [0, 3, 6]),
+        (10, np.float32([0, 1, 3, 4, 6, 8, 9]) / 30, [0, 2, 4, 6], [0, 2, 4, 6]),  # float32 rounds these times up.
+        (10, np.int64([0, 33, 101, 133, 199, 267, 300]), [0, 2, 4, 6], [0, 2, 4, 6]),
     ],
 )
 def test_rate_takes_the_latest_observation_and_the_next_action(tmp_path, rate, times, seen, done):
@@ -217,9 +219,16 @@ def test_rate_takes_the_latest_observation_and_the_next_action(tmp_path, rate, t
     assert "actions are taken to be targets" in notes(folder)
 
 
-def test_rate_refuses_deltas(tmp_path):
-    episode = counting(4) | {"action": rd.Column(np.ones((4, 2)), names=["dx", "dy"])}
-    with pytest.raises(rd.Error, match="which are deltas: 'action' is described as 'dx'"):
+@pytest.mark.parametrize("name", ["action/arm", "action.arm", "action_dict/arm", "actions"])
+def test_rate_takes_an_action_by_any_of_its_names(tmp_path, name):
+    folder = toy.build(tmp_path, [counting(7)], rate_hz=30, rate=20, rename={"action": name})
+    assert numbers(folder, name) == [[0, 2, 3, 5, 6]]
+
+
+@pytest.mark.parametrize("name", ["action", "action.arm", "actions"])
+def test_rate_refuses_deltas(tmp_path, name):
+    episode = {IMAGE: counting(4)[IMAGE], name: rd.Column(np.ones((4, 2)), names=["dx", "dy"])}
+    with pytest.raises(rd.Error, match=f"which are deltas: '{name}' is described as 'dx'"):
         toy.build(tmp_path, [episode], rate=5)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from robo_datasets.editing.align import SECOND, step_times
+from robo_datasets.editing.align import times_of
 from robo_datasets.errors import Error, SetupError, listed
 from robo_datasets.options import Options
 from robo_datasets.sources.logs import times
@@ -269,4 +269,4 @@ class Folder:
 
 
 def _evenly(count: int, rate: float) -> Timed:
-    return step_times(0, round(count * SECOND / rate), rate)[:count], f"the rows' order, at {rate:g} Hz"
+    return times_of(range(count), rate), f"the rows' order, at {rate:g} Hz"

@@ -13,6 +13,7 @@ from robo_datasets.editing.episode import Column
 from robo_datasets.editing.frames import Frames
 from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.options import Options
+from robo_datasets.selection import is_action
 
 _NOTICED = SECOND // 2  # An age, or a loss at either end, that the report warns of.
 
@@ -105,7 +106,7 @@ class Timeline:
         orders: dict[frozenset[str], tuple[str, ...]] = {}
         known = [list(names) for names in stored if names]
         found = {}
-        for field in sorted(self._fields, key=align.is_command):
+        for field in sorted(self._fields, key=is_action):
             for part in self._fields[field]:
                 names = tuple(name for track in self._log.tracks[part] for name in track.names)
                 for each, prefix in itertools.product(known, (f"{part}.", "")):
@@ -152,9 +153,9 @@ class Timeline:
             lines.append(f"{track.part}: offset {offset}{' (no header)' * (track.stamps is None)}")
         if not samples.is_text:
             lines.append(f"{track.part}: worst age {seconds_text(age)}")
-        is_allowed = self._options.max_age and not align.is_command(samples.field)
+        is_allowed = self._options.max_age and not is_action(samples.field)
         if age > _NOTICED and not (samples.is_text or is_allowed):
-            advice = "" if align.is_command(samples.field) else "; see --max-age and --split-at-gap"
+            advice = "" if is_action(samples.field) else "; see --max-age and --split-at-gap"
             warnings.append(f"{track.part} pauses, and a sample is held for up to {seconds_text(age)}{advice}")
         if samples.is_camera and (np.diff(found.picks[number]) == 0).any():
             lines.append(f"{track.part}: some steps repeat the frame before, as no new one had come")
