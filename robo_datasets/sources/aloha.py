@@ -8,12 +8,11 @@ from typing import Any
 import h5py
 from upath import UPath
 
-from robo_datasets import files
 from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error
 from robo_datasets.sources.columns import measured_rate, rates_differ
 from robo_datasets.sources.io import hdf5
-from robo_datasets.sources.source import EpisodeRef, Source
+from robo_datasets.sources.source import EpisodeRef, Source, damage
 from robo_datasets.store.fields import METADATA
 
 _NAME = re.compile(r"episode_?\d+$", re.IGNORECASE)
@@ -45,8 +44,7 @@ class AlohaReader(Source):
                     rate = next(iter(_rates(root).values()), None)
                 break
             except Error as error:
-                if files.is_passing(error):
-                    raise
+                damage(error)
         if not (rate or self.options.source_rate):
             self.facts.notes.append(
                 f"The files state no rate, so ALOHA's {_USUAL_HZ:g} Hz is assumed. State another with --source-rate."

@@ -23,7 +23,7 @@ from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.retries import PerThread
 from robo_datasets.sources.columns import LAST_DROPPED, TIMINGS
 from robo_datasets.sources.io import npz
-from robo_datasets.sources.source import EpisodeRef, Source
+from robo_datasets.sources.source import EpisodeRef, Source, damage
 
 _EPISODE = re.compile(r"(.*/)?\d{8}T\d{6}(-\w+-|_\d+_)\d+\.npz", re.IGNORECASE)
 _CHUNK = re.compile(r"(?P<folder>(.*/)?)\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)-(?P<rows>\d+)\.npz", re.IGNORECASE)
@@ -53,8 +53,7 @@ class DreamerReader(Source):
             try:
                 keys = npz.arrays(location).keys()
             except Error as error:
-                if files.is_passing(error):
-                    raise
+                damage(error)
                 continue
             is_named = _EPISODE.fullmatch(name) or _CHUNK.fullmatch(name)
             is_rollout = keys & {"obs", "observations"} and not is_named
@@ -112,9 +111,7 @@ class DreamerReader(Source):
             try:
                 firsts, lasts = _flags(file, rows)
             except Error as error:
-                if files.is_passing(error):
-                    raise
-                episodes.append(EpisodeRef(key, file, fingerprint=mark, error=str(error)))
+                episodes.append(EpisodeRef(key, file, fingerprint=mark, error=damage(error)))
                 follows, firsts, lasts, rows = False, np.zeros(0, bool), np.zeros(0, bool), 0
             if not follows:
                 close(is_whole=False)

@@ -14,7 +14,7 @@ from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.retries import PerThread
 from robo_datasets.sources.io import hdf5
-from robo_datasets.sources.source import EpisodeRef, Source
+from robo_datasets.sources.source import EpisodeRef, Source, damage
 
 _NAME = re.compile(r"\d+mem$", re.IGNORECASE)
 _STATES, _ACTIONS = "sim/states", "sim/actions"
@@ -47,10 +47,8 @@ class ImageMemoryReader(Source):
                     states, actions = _arrays(root)
                     slots, steps = states.shape[:2]
                     filled = _filled(states, actions)
-            except SetupError:
-                raise
             except Error as error:
-                episodes.append(EpisodeRef(name, location, fingerprint=mark, error=str(error)))
+                episodes.append(EpisodeRef(name, location, fingerprint=mark, error=damage(error)))
                 continue
             if len(filled) < slots:
                 unfilled[name] = slots - len(filled)

@@ -15,7 +15,7 @@ from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.sources import robomimic_file
 from robo_datasets.sources.columns import Counted
 from robo_datasets.sources.io import hdf5
-from robo_datasets.sources.source import EpisodeRef, Source
+from robo_datasets.sources.source import EpisodeRef, Source, damage
 from robo_datasets.store.fields import METADATA
 from robo_datasets.store.tfds_folder import free_name
 
@@ -48,9 +48,9 @@ class RobomimicReader(Source):
                     else:
                         others.append(name)
             except Error as error:
-                if isinstance(error, SetupError) or len(found) == 1:
+                if len(found) == 1:
                     raise
-                episodes.append(EpisodeRef(name, location, fingerprint=mark, error=str(error)))
+                episodes.append(EpisodeRef(name, location, fingerprint=mark, error=damage(error)))
         if not episodes:
             raise SetupError(f"{source} has no demos. Give {self.LOOKS_FOR}.")
         if others:

@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from robo_datasets import files
+from robo_datasets import files, retries
 from robo_datasets.editing import columns
 from robo_datasets.editing.episode import Episode
+from robo_datasets.errors import Error, SetupError
 from robo_datasets.options import Options
 
 
@@ -39,6 +40,13 @@ class EpisodeRef:
         """The file that `location` names, or ""."""
         first = self.location[0] if isinstance(self.location, tuple) and self.location else self.location
         return first if isinstance(first, str) else ""
+
+
+def damage(error: Error) -> str:
+    """Returns what is wrong with a file, for a listing that goes on. Raises a fault that says nothing of the file."""
+    if isinstance(error, SetupError) or retries.is_passing(error) or retries.is_refusal(error):
+        raise error
+    return str(error)
 
 
 @dataclasses.dataclass(kw_only=True)

@@ -1,13 +1,17 @@
 """Faults of the network, odd processes, links and leftovers: none may change what a build holds."""
 
+import errno
 import io
 import itertools
 import os
 import signal
 import subprocess
 import sys
+import traceback
 
+import h5py
 import lerobot_files as lr
+import numpy as np
 import pytest
 import toy
 from source_files import is_published, write_rollouts
@@ -58,6 +62,36 @@ def test_a_reset_at_any_read_is_tried_again_and_a_lasting_one_is_never_skipped(t
     with pytest.raises(rd.Error, match=r"episode_000001.* for now \(ConnectionResetError.*Check the connection"):
         rd.build(source, data_dir=tmp_path / "lasting", **options)
     assert not is_published(tmp_path / "lasting")
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        ("{}.hdf5", {"data/demo_0/actions": (2, 3)}),
+        ("{}mem.hdf5", {"sim/states": (1, 2, 3, 4, 4), "sim/actions": (1, 2, 5)}),
+    ],
+    ids=["robomimic", "image memory"],
+)
+def test_a_busy_server_while_listing_costs_no_episode(tmp_path, monkeypatch, name, shapes):
+    (source := tmp_path / "source").mkdir()
+    for number in range(2):
+        with h5py.File(source / name.format(number), "w") as root:
+            root.update({key: np.ones(shape, np.float32) for key, shape in shapes.items()})
+    faults, open_source = [OSError(errno.EBUSY, "Please reduce your request rate")], files.open_source
+
+    class Busy(io.FileIO):
+        def readinto(self, buffer):
+            if faults:
+                raise faults.pop()
+            return super().readinto(buffer)
+
+    def opened(file, **options):
+        is_listing = any(frame.name == "list_episodes" for frame in traceback.extract_stack())
+        return Busy(file) if is_listing and str(file).endswith(name.format(1)) else open_source(file, **options)
+
+    monkeypatch.setattr(files, "open_source", opened)
+    folder = rd.build(source, name="mine", data_dir=tmp_path / "data", skip_bad=True, workers=1).data_dir
+    assert (faults, rd.info(folder)["episodes"]) == ([], 2)
 
 
 def test_nested_retries_do_not_multiply_and_facts_are_not_retried():

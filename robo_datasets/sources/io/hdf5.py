@@ -18,6 +18,7 @@ from robo_datasets.editing.columns import frame_shape, is_camera
 from robo_datasets.editing.episode import Column, LeftOut
 from robo_datasets.errors import Error, SetupError
 from robo_datasets.sources.columns import Counted
+from robo_datasets.sources.source import damage
 from robo_datasets.store.codecs import images
 
 _SLAB_BYTES = 4 << 20
@@ -32,16 +33,14 @@ def find(source: UPath) -> list[tuple[str, str, str]]:
 
 def matches(source: UPath, *, group: str, named: Callable[[str], object]) -> bool:
     """Tells whether one of the first files has this top-level group, or none opens and one is `named` like it."""
-    probed, damaged = find(source)[:_PROBED_FILES], []
+    probed, damaged = find(source)[:_PROBED_FILES], {}
     for name, location, _ in probed:
         try:
             with open_file(location) as root:
                 if isinstance(get(root, group), h5py.Group):
                     return True
-        except SetupError:
-            raise
-        except Error:
-            damaged.append(name)
+        except Error as error:
+            damaged[name] = damage(error)
     return len(damaged) == len(probed) and any(map(named, damaged))
 
 

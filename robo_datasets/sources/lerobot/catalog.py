@@ -16,6 +16,7 @@ from robo_datasets.sources.io.parquet import Parquet, is_text
 from robo_datasets.sources.lerobot.clips import Claim, Clip, made_exclusive, share_out
 from robo_datasets.sources.lerobot.info import Info, convert, read_bytes
 from robo_datasets.sources.lerobot.repository import Repository
+from robo_datasets.sources.source import damage
 from robo_datasets.store.tfds_folder import free_name
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
@@ -183,9 +184,7 @@ def _v3_records(
         try:
             table = Parquet(stream, where=repository.where(path))
         except Error as error:
-            if files.is_passing(error):
-                raise
-            faults.append(f"{error} If its recorder was killed, the episodes that it lists are lost.")
+            faults.append(f"{damage(error)} If its recorder was killed, the episodes that it lists are lost.")
             continue
         others = [column for column in table.types if not _OWN_KEYS.fullmatch(column)]
         if absent := [column for column in columns if column != "tasks" and column not in table.types]:

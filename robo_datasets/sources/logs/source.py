@@ -14,7 +14,7 @@ from robo_datasets.editing import align
 from robo_datasets.errors import Error, SetupError, counted
 from robo_datasets.options import Options
 from robo_datasets.sources.logs.tracks import Log, Timeline, parts_of
-from robo_datasets.sources.source import EpisodeRef, Source
+from robo_datasets.sources.source import EpisodeRef, Source, damage
 
 _TRIED = 5  # Logs that are read in search of a first good one.
 _COMMAND = re.compile(r"cmd|command|action|target|steer|throttle|brake|(^|[/_])joy", re.IGNORECASE)
@@ -80,9 +80,7 @@ class LogSource(Source):
                 try:
                     found = files.retried(functools.partial(self._looked_at, found[0]))
                 except Error as error:
-                    if isinstance(error, SetupError) or files.is_passing(error):
-                        raise
-                    found = [dataclasses.replace(found[0], error=str(error))]
+                    found = [dataclasses.replace(found[0], error=damage(error))]
             episodes += found
         self.facts.rate_hz = self.options.rate or self.facts.rate_hz
         return episodes
