@@ -1,1 +1,1 @@
-"""Safe access to untrusted HDF5, zarr, npz, parquet and video files, and to the hub."""
+"""Safe access to untrusted HDF5, zarr, npz, parquet, image and video files, and to the hub."""

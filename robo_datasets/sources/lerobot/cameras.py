@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import io
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
@@ -10,10 +9,10 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from robo_datasets import limits
 from robo_datasets.editing.episode import Column
 from robo_datasets.editing.frames import Frames, Reel
 from robo_datasets.errors import Error
+from robo_datasets.sources.io import image_files
 from robo_datasets.sources.io.parquet import Parquet
 from robo_datasets.sources.io.video import Video
 from robo_datasets.sources.lerobot.info import Feature, convert
@@ -122,11 +121,7 @@ def _files(table: Parquet, rows: np.ndarray, key: str) -> Iterator[bytes]:
 
 
 def _decode(content: bytes, where: str) -> np.ndarray:
-    from PIL import Image
-
     try:
-        with Image.open(io.BytesIO(content), formats=["TIFF", "WEBP", "BMP"]) as image:
-            limits.check_frame(where, image.size)
-            return np.reshape(np.asarray(image.convert("RGB") if image.mode == "P" else image), (*image.size[::-1], -1))
-    except (OSError, Image.DecompressionBombError) as error:
-        raise Error(f"A frame of {where} is not an image ({error}). Leave the camera out with --fields.") from error
+        return image_files.pixels(content, kept_modes=("1", "RGBA"))
+    except Error as error:
+        raise Error(f"A frame of {where}: {error}. Leave the camera out with --fields.") from error

@@ -54,7 +54,8 @@ class Folder:
         timed = {id(each): self._own_times(each, chosen) for each in found}
         if untimed := [each for each in found if timed[id(each)] is None]:
             timed |= self._borrowed_times(untimed, [(each, timed[id(each)]) for each in found if timed[id(each)]])
-        elif self._options.source_rate:
+        used = dict.fromkeys(entry[1] for entry in timed.values() if entry)
+        if (rate := self._options.source_rate) and _evenly(0, rate)[1] not in used:
             raise SetupError("--source-rate has no effect where every stream has logged times. Leave it out.")
         tracks: dict[str, list[Track]] = {part: [] for part in parts}
         for each in found:
@@ -74,7 +75,6 @@ class Folder:
                 )
             values = each.values[: len(when)] if len(when) < len(each.values) else each.values
             tracks[each.part].append(Track(each.part, when, values, each.names, warnings=blanks))
-        used = dict.fromkeys(entry[1] for entry in timed.values() if entry)
         return Log(tracks, self._warnings, " and ".join(used))
 
     def _table_times(self, table: Table) -> Timed | None:

@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-import io
 import re
 import struct
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from robo_datasets import limits
 from robo_datasets.errors import Error
+from robo_datasets.sources.io import image_files
 from robo_datasets.store.codecs import images
 
 _PLAIN = re.compile(r"(rgba?|bgra?|mono)(8|16)|(8|16)uc([134])|32fc1")
@@ -93,17 +93,7 @@ def picture(parts: dict[str, Any]) -> bytes | np.ndarray:
 
 def from_file(data: bytes) -> bytes | np.ndarray:
     """Returns a PNG or JPEG as it is, and the pixels of another kind of image file."""
-    if images.format_of(data):
-        return data
-    from PIL import Image
-
-    try:
-        with Image.open(io.BytesIO(data), formats=("BMP", "TIFF", "WEBP", "PPM")) as image:
-            limits.check_frame("an image", image.size)
-            pixels = np.asarray(image if image.mode[0] in "LIF" else image.convert("RGB"))
-            return pixels.astype(np.uint16) if image.mode == "I" and image.format == "PPM" else pixels
-    except (OSError, ValueError) as error:
-        raise Error(f"it is no whole JPEG, PNG, BMP, TIFF, WebP or PPM image (it starts with {data[:8]!r})") from error
+    return data if images.format_of(data) else image_files.pixels(data)
 
 
 def _raw(name: str, data: memoryview, parts: dict[str, Any]) -> np.ndarray:

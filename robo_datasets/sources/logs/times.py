@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import math
 import posixpath
 import re
 from collections.abc import Sequence
@@ -164,7 +165,7 @@ def _dates(table: Table, column: str) -> np.ndarray:
 
 def of_names(names: Sequence[str]) -> np.ndarray | None:
     """Returns the times that files are named by, as in cam_2017_05_02_11_16_21_421.jpg or 1403636579763555584.png."""
-    times = []
+    times, fractions = [], []
     for name in names:
         stem = posixpath.splitext(posixpath.basename(name))[0]
         number = max(re.findall(r"\d+(?:\.\d+)?", stem), key=len, default="0")
@@ -173,13 +174,28 @@ def of_names(names: Sequence[str]) -> np.ndarray | None:
                 whole = datetime.datetime.fromisoformat("{}-{}-{}T{}:{}:{}+00:00".format(*date.groups()))
             except ValueError:
                 return None
-            times.append(int(whole.timestamp()) * SECOND + int(date[7].zfill(3).ljust(9, "0")))
+            times.append(int(whole.timestamp()) * SECOND)
+            fractions.append(date[7])
         elif unit := _unit_of_date(float(number)):
             times.append(round(decimal.Decimal(number) * UNITS[unit]))
+            fractions.append("")
         else:
             return None
-    return (
-        np.array(times, np.int64)
-        if len(times) < 2 or np.median(np.diff(np.sort(times))) > SECOND / _FASTEST_HZ
-        else None
-    )
+    found = np.array(times, np.int64)
+    if any(fractions):
+        found = _with_fractions(found, fractions)
+    return found if len(found) < 2 or np.median(np.diff(np.sort(found))) > SECOND / _FASTEST_HZ else None
+
+
+def _with_fractions(seconds: np.ndarray, fractions: Sequence[str]) -> np.ndarray:
+    """The digits after the seconds count ms, us or ns, or are decimals: 50 may be 0.05 or 0.5. Even spacing decides."""
+
+    def read(width: int) -> np.ndarray:
+        return seconds + np.array([int(digits.zfill(width).ljust(9, "0")) for digits in fractions], np.int64)
+
+    def unevenness(times: np.ndarray) -> float:
+        gaps = np.diff(np.sort(times))
+        return round(gaps.std() / gaps.mean(), 6) if gaps.any() else 0
+
+    counts, decimals = read(3 * math.ceil(max(map(len, fractions)) / 3)), read(0)
+    return min(counts, decimals, key=unevenness)

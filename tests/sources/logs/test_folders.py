@@ -1,3 +1,4 @@
+import io
 import shlex
 
 import av
@@ -6,8 +7,10 @@ import numpy as np
 import pytest
 import video_files
 from log_files import MS, START, assert_equal, build, expected
+from PIL import Image
 
 import robo_datasets as rd
+from robo_datasets.sources.logs import times
 
 FRAMES = [logs.jpeg(number) for number in range(12)]
 ROWS = [[f"img/{n}.jpg", f"{n / 4}", f"{-n}"] for n in range(12)]
@@ -200,3 +203,42 @@ def test_a_rate_that_parts_rows_with_rounded_times_is_reported(tmp_path):
     result = build(folder, tmp_path / "out", COUNTED)
     assert_equal(result.episodes[0], {"observation/image": FRAMES, "action": range(12)})
     assert "already" not in result.report
+
+
+@pytest.mark.parametrize(
+    "fraction",
+    [
+        lambda ms: f"{ms:03}",
+        lambda ms: f"{ms}",
+        lambda ms: f"{1000 * ms}",
+        lambda ms: f"{ms / 1000}"[2:],
+        lambda ms: f"{ms // 10:02}",
+    ],
+    ids=["padded", "milliseconds", "microseconds", "trimmed", "hundredths"],
+)
+def test_the_part_of_a_second_in_a_name_is_read_however_it_is_written(fraction):
+    taken = range(0, 3000, 50)
+    names = [f"img/2025-01-31_12-00-{ms // 1000:02}.{fraction(ms % 1000)}.jpg" for ms in taken]
+    found = times.of_names(names)
+    assert (found - found[0]).tolist() == [ms * MS for ms in taken]
+
+
+def test_a_source_rate_that_no_stream_takes_is_refused(tmp_path):
+    folder = counted(tmp_path / "run", range(4), "time,steer", [(n / 10, n) for n in range(4)])
+    save(folder, {"arm.csv": table("x", [[n] for n in range(4)])})
+    for streams in (COUNTED, {**COUNTED, "observation/x": "arm.x"}):
+        with pytest.raises(rd.Error, match="source_rate has no effect"):
+            build(folder, tmp_path / "out", streams, source_rate=30)
+
+
+def test_other_image_files_give_their_colours_and_their_own_depth_levels(tmp_path):
+    colour, depth = np.full((16, 16, 3), (200, 30, 90), np.uint8), np.arange(256).reshape(16, 16, 1) * 8
+    folder = save(tmp_path / "run", {"log.csv": table("time,x", [(0, 0), (0.1, 1)])})
+    for number in range(2):
+        Image.fromarray(colour).convert("CMYK").save(tiff := io.BytesIO(), "TIFF")
+        pgm = b"P5\n# mm 12\n16 16\n2047\n" + depth.astype(">u2").tobytes()
+        save(folder, {f"colour/{number}.tif": tiff.getvalue(), f"depth/{number}.pgm": pgm})
+    streams = {"observation/colour": "colour", "observation/depth": "depth", "action": "log.x"}
+    [episode] = build(folder, tmp_path / "out", streams).episodes
+    np.testing.assert_array_equal(episode["observation/colour"], [colour] * 2)
+    np.testing.assert_array_equal(episode["observation/depth"], [depth] * 2)
