@@ -1,16 +1,19 @@
-"""Progress bars for long work."""
+"""What a terminal shows: progress bars, lines of status, sizes and tables."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
 
 def bar(
-    description: str, *, total: int | None, unit: str, over: Iterable[Any] | None = None, initial: int = 0
+    description: str, over: Iterable[Any] | None = None, *, unit: str, total: int | None = None, initial: int = 0
 ) -> "tqdm[Any]":
-    """Returns a bar on stderr with the time left. In a log file it stays quiet for short jobs and updates rarely."""
+    """Returns a bar on stderr with the time left. In a log file it stays quiet for short jobs and updates rarely.
+
+    The total is by default the length of what it runs `over`.
+    """
     live = sys.stderr is not None and sys.stderr.isatty()
     return tqdm(
         over,
@@ -37,3 +40,9 @@ def size_text(size: float) -> str:
     """Returns a count of bytes as in "28.4 MB"."""
     power = min((len(str(int(size))) - 1) // 3, 4)
     return f"{size / 1000**power:,.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def table(rows: Sequence[Sequence[str]], *, widest: int = sys.maxsize) -> list[str]:
+    """Returns indented lines whose cells stand in columns. A cell past `widest` does not widen its column."""
+    widths = [min(max(map(len, column)), widest) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 from upath import UPath
 
-from robo_datasets import files
+from robo_datasets import files, registry
 from robo_datasets.errors import Error, SetupError, counted, unknown
-from robo_datasets.progress import size_text
+from robo_datasets.progress import size_text, table
 from robo_datasets.store import locate, report
 from robo_datasets.store.dataset import Dataset, read_manifest
 from robo_datasets.store.manifest import MANIFEST, Shard, to_json
@@ -29,7 +29,7 @@ def info(name: files.Location, *, data_dir: files.Location | None = None, check:
     if not isinstance(found, UPath):
         return found
     manifest = read_manifest(found)
-    return {
+    described = {
         **_plain(manifest),
         "name": manifest.full_name,
         "built": True,
@@ -38,8 +38,12 @@ def info(name: files.Location, *, data_dir: files.Location | None = None, check:
         "splits": {split: _totals(shards) for split, shards in manifest.splits.items()},
         "fields": {field.name: _plain(msgspec.structs.asdict(field)) for field in manifest.fields},
         "metadata_fields": {field.name: _plain(msgspec.structs.asdict(field)) for field in manifest.metadata_fields},
-        **({"findings": _plain(_findings(found))} if check else {}),
     }
+    if check:
+        from robo_datasets.checking import findings
+
+        described["findings"] = _plain(findings.find(Dataset(found)))
+    return described
 
 
 def info_text(name: files.Location, *, data_dir: files.Location | None, check: bool) -> str:
@@ -53,7 +57,8 @@ def info_text(name: files.Location, *, data_dir: files.Location | None, check: b
     if check:
         from robo_datasets.checking import findings
 
-        said = findings.lines(Dataset(found), _findings(found))
+        dataset = Dataset(found)
+        said = findings.lines(dataset, findings.find(dataset))
         lines += ["Findings", *(f"  {line}" for line in said or ["none"])]
     return "\n".join([*lines, *_citation_lines(manifest.citation), *report.load_lines(manifest, found)])
 
@@ -67,12 +72,7 @@ def list_text(data_dir: files.Location | None) -> str:
     for name, folder in locate.built_in(root).items():
         if (folder / MANIFEST).is_file():
             states[name] = _state(folder)
-    return "\n".join([f"Data folder: {root}", *(_table(sorted(states.items())) or ["  nothing is built"])])
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([f"Data folder: {root}", *(table(sorted(states.items())) or ["  nothing is built"])])
 
 
 def _catalogue() -> ModuleType | None:
@@ -101,7 +101,7 @@ def _find(name: files.Location, data_dir: files.Location | None, *, must_be_buil
     if must_be_built or not (catalogue := _catalogue()):
         return locate.find(name, data_dir)
     if isinstance(name, str):
-        cls = catalogue.registry.own_or_imported(name)
+        cls: Any = registry.own_or_imported(name)
         configs = _configs(name, cls, data_dir) if cls and issubclass(cls, catalogue.Builder) else {}
         if configs and not cls.DEFAULT_BUILDER_CONFIG_NAME:
             return {"name": name, "built": False, "configs": configs}
@@ -135,14 +135,14 @@ def _registered_lines(described: Mapping[str, Any]) -> list[str]:
             (field, f"{each['dtype']} {each['shape']}", each["doc"]) for field, each in described["fields"].items()
         ]
         lines += [f"{name} {described['version']}: not built", f"  {described['description'] or ''}".rstrip()]
-        lines += [*itertools.chain(*_fact_lines(described)), "Fields", *(_table(fields) or ["  taken from the data"])]
+        lines += [*itertools.chain(*_fact_lines(described)), "Fields", *(table(fields) or ["  taken from the data"])]
         lines += _citation_lines(described["citation"])
     if configs := described.get("configs"):
         name = name.partition("/")[0]
         rows = [{"config": key, **row, "built": "yes" if row["built"] else ""} for key, row in configs.items()]
         columns = list(dict.fromkeys(column for row in rows for column in row))
         lines.append(f"{name} has {counted(len(rows), 'config')}. For one, run `robo-datasets info {name}/CONFIG`.")
-        lines += _table([columns, *([row.get(column, "") for column in columns] for row in rows)])
+        lines += table([columns, *([row.get(column, "") for column in columns] for row in rows)])
     return lines
 
 
@@ -175,18 +175,12 @@ def _plain(value: object) -> Any:
     return json.loads(to_json(value))
 
 
-def _findings(folder: UPath) -> list[Any]:
-    from robo_datasets.checking import findings
-
-    return findings.find(Dataset(folder))
-
-
 def _fact_lines(described: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """Returns the lines of the heading, and those of the conventions."""
     rate_hz = described["rate_hz"]
     facts = {"rate": rate_hz and f"{rate_hz:g} Hz", "robot": described["robot"], "licence": described["license"]}
     facts["homepage"] = described.get("homepage")
-    conventions = _table([*described["conventions"].items()])
+    conventions = table([*described["conventions"].items()])
     lines = [f"  {label:<10} {value}" for label, value in facts.items() if value]
     return lines, ["Conventions", *conventions] if conventions else []
 

@@ -1,16 +1,21 @@
-"""What the readers share in making columns."""
+"""What the readers share in making columns and fingerprints."""
 
 import dataclasses
+import hashlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from robo_datasets.editing.columns import frame_shape
+from robo_datasets.editing.episode import Column, LeftOut
+from robo_datasets.options import Options
 from robo_datasets.sources.source import Source
 from robo_datasets.store.fields import METADATA
 
+NO_ROWS = LeftOut("it does not have a row for each step")
+CHANNELS_MOVED = "channels moved from first to last"
 LAST_DROPPED = "the last row is dropped: no recorded action follows it"
 TIMINGS = {
     "to": "moved one step earlier: a row's action is taken to have led to its observation (--action-timing to)",
@@ -32,6 +37,9 @@ class Counted:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.frames())
 
+    def without_first(self) -> "Counted":
+        return Counted(self.length - 1, lambda: itertools.islice(self, 1, None))
+
     def without_last(self) -> "Counted":
         """The last is still read, since a file's checksum comes after it."""
         return Counted(self.length - 1, lambda: (frame for frame, _ in itertools.pairwise(self)))
@@ -40,6 +48,20 @@ class Counted:
 def picture_shape(shape: tuple[int, ...]) -> tuple[int, ...] | None:
     """As `frame_shape`, for steps that are known to be pictures: small ones too may have their channels first."""
     return frame_shape(shape) or (frame_shape((*shape[1:], shape[0])) if len(shape) == 3 else None)
+
+
+def with_warnings(columns: dict[str, Any], warnings: Sequence[str], options: Options) -> dict[str, Any]:
+    """Hangs warnings about a whole episode on one column that is built, the action if possible."""
+    built = [field for field, column in columns.items() if isinstance(column, Column) and options.wants(field)]
+    if not (warnings and built):
+        return columns
+    field = "action" if "action" in built else built[0]
+    return {**columns, field: dataclasses.replace(columns[field], warnings=[*columns[field].warnings, *warnings])}
+
+
+def digest(value: object) -> str:
+    """Returns a fingerprint of plain values. Manifests hold these, so it never changes."""
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
 def measured_rate(times: np.ndarray) -> float | None:

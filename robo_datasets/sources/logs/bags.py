@@ -1,6 +1,5 @@
 """Finds ROS 1 bags, ROS 2 bags and MCAP files, and which files make one recording."""
 
-import hashlib
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -10,8 +9,9 @@ from typing import Any
 from robo_datasets import files, limits
 from robo_datasets.errors import SetupError, import_extra, listed
 from robo_datasets.options import Options
+from robo_datasets.sources.columns import digest
 from robo_datasets.sources.logs.source import LogSource, Offer
-from robo_datasets.sources.logs.tracks import Log, parts_of
+from robo_datasets.sources.logs.tracks import Log, every_part
 from robo_datasets.sources.source import EpisodeRef
 
 _SUFFIXES = (".bag", ".bag.active", ".mcap", ".db3", ".mcap.zstd", ".db3.zstd")
@@ -58,16 +58,14 @@ class BagSource(LogSource):
                 marks = [found[member][1] for member in members], [mark for _, mark in definitions], count
                 paths = tuple(found[member][0] for member in members)
                 location = (posixpath.dirname(paths[0]) if paths[1:] else paths[0], paths, definitions, count, warning)
-                mark = hashlib.sha256(repr(marks).encode()).hexdigest()[:32]
-                logs.append(EpisodeRef(name, location, fingerprint=mark, error=error))
+                logs.append(EpisodeRef(name, location, fingerprint=digest(marks), error=error))
         order = {location: place for place, (location, _) in enumerate(found.values())}
         return sorted(logs, key=lambda log: order[log.location[1][0]])
 
     @classmethod
     def read_log(cls, location: tuple[Any, ...], options: Options) -> Log:
         _, paths, definitions, count, warning = location
-        parts = [part for parts in parts_of(options.streams or {}).values() for part in parts]
-        log: Log = _topics().read(paths, definitions, parts, count)
+        log: Log = _topics().read(paths, definitions, every_part(options), count)
         return Log(log.tracks, [*log.warnings, warning] if warning else log.warnings)
 
     def offers(self, log: EpisodeRef) -> list[Offer]:
@@ -95,20 +93,14 @@ def _recordings(
         if count is None and members[1:]:
             numbers = {int(numbered[name][2]) for name in members}
             absent = [f"{folder}_{number + 1}" for number in sorted(numbers)[:-1] if number + 1 not in numbers]
-        error = (
-            f"the recording lacks {listed(absent)}. Copy it again, or build its files one by one." if absent else None
-        )
+        error = f"the recording lacks {listed(absent)}. Copy it again, or build its files one by one."
         joined = f"; its {len(members)} numbered files were read as one recording" if members[1:] else ""
         warning = f"{_METADATA} is missing or unreadable, as after a crash, so the end may be lost{joined}"
-        yield members, count, warning if count is None else None, error
+        yield members, count, warning if count is None else None, error if absent else None
     for name in (name for name in names if name not in members):
         is_piece = name in numbered and ".db3" in name.lower() and metadata is None and name != folder
-        yield (
-            [name],
-            None,
-            f"it has no {_METADATA}, as after a crash, and was read by itself" if is_piece else None,
-            None,
-        )
+        warning = f"it has no {_METADATA}, as after a crash, and was read by itself"
+        yield [name], None, warning if is_piece else None, None
 
 
 def _stated(metadata: str) -> tuple[list[str], int | None]:

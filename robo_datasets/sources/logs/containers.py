@@ -45,6 +45,7 @@ Listener = Callable[[Channel], Handler | None]
 _MCAP_MAGIC, _ROS1_MAGIC, _SQLITE_MAGIC = b"\x89MCAP0\r\n", b"#ROSBAG V2.0\n", b"SQLite format 3\0"
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _MCAP_RECORD, _MCAP_MESSAGE, _MCAP_CHUNK = struct.Struct("<BQ"), struct.Struct("<H4xQ"), struct.Struct("<16xQII")
+_NO_SCHEMA = records.Schema(id=0, data=b"", encoding="", name="")
 _LENGTH, _ROS1_TIME = struct.Struct("<I"), struct.Struct("<II")
 
 
@@ -115,17 +116,16 @@ def _copy(location: str, target: str, *, expand: bool) -> None:
             raise Error(f"{location} is damaged ({error}). Copy it again.") from error
 
 
-def expanded(data: Any, compression: str, size: int) -> bytes:
+def _expanded(data: Any, compression: str, size: int) -> bytes:
     """Decompresses to at most `size` bytes."""
     limits.check("bytes in one chunk", size, limits.CHUNK_BYTES)
     if compression == "zstd":
         return zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(size)
     if compression not in ("lz4", "bz2"):
         raise _Broken(f"a chunk has the unknown compression {compression[:20]!r}")
+    decompressor = bz2.BZ2Decompressor() if compression == "bz2" else lz4.frame.LZ4FrameDecompressor()
     try:
-        return (bz2.BZ2Decompressor() if compression == "bz2" else lz4.frame.LZ4FrameDecompressor()).decompress(
-            data, size
-        )
+        return decompressor.decompress(data, size)
     except (OSError, RuntimeError) as error:
         raise _Broken(f"a chunk does not decompress: {error}") from error
 
@@ -220,7 +220,7 @@ class _Mcap(_Chunked):
         data = self._read(file, start + length + 8, size, partly=True)
         if not compression:
             return data, 0, start + 8
-        data = memoryview(expanded(data, compression.decode(), whole))
+        data = memoryview(_expanded(data, compression.decode(), whole))
         if len(data) != whole and self._is_whole:
             raise _Broken("a chunk is shorter than it says")
         return data, position, 0
@@ -243,13 +243,10 @@ class _Mcap(_Chunked):
             elif opcode == Opcode.CHANNEL:
                 channel = records.Channel.read(ReadDataStream(io.BytesIO(data[at:end])))
                 if channel.id not in handlers:
-                    schema = self._schemas.get(channel.schema_id) or records.Schema(
-                        id=0, data=b"", encoding="", name=""
+                    schema = self._schemas.get(channel.schema_id, _NO_SCHEMA)
+                    handlers[channel.id] = self._listen(
+                        Channel(channel.topic, schema.name, channel.message_encoding, schema.encoding, schema.data)
                     )
-                    described = Channel(
-                        channel.topic, schema.name, channel.message_encoding, schema.encoding, schema.data
-                    )
-                    handlers[channel.id] = self._listen(described)
 
 
 class _Ros1(_Chunked):
@@ -285,7 +282,7 @@ class _Ros1(_Chunked):
         data, [whole] = self._read(file, start, size, partly=True), _LENGTH.unpack(header[b"size"])
         if header[b"compression"] == b"none":
             return data, 0, start
-        data = memoryview(expanded(data, header[b"compression"].decode(), whole + 1))  # One more reaches its checksum.
+        data = memoryview(_expanded(data, header[b"compression"].decode(), whole + 1))  # One more reaches its checksum.
         if len(data) != whole and self._is_whole:
             raise _Broken("a chunk is not as long as it says")
         return data, position, 0

@@ -76,7 +76,7 @@ class _Film(Reel):
         return None if self._is_depth else self._open().steps(positions)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Found:
     """A stream before it has its times. `rows` are those of `table` that hold a sample."""
 
@@ -186,10 +186,8 @@ class Contents:
             names = [self._image(table, column, row, cells[row]) for row in rows]
             named = times.of_names(names) if len(rows) == len(table) else None
             return Found(part, self._frames(part, names), (), table, rows, named_times=named)
-        if not (
-            table.is_numeric(column)
-            or sum(cell[-1:].isdigit() and cell[0] in "-0123456789" for cell in cells) > len(rows) / 2
-        ):
+        like_numbers = (cell[-1:].isdigit() and cell[0] in "-0123456789" for cell in cells)
+        if not (table.is_numeric(column) or sum(like_numbers) > len(rows) / 2):
             return Found(part, np.array(cells, object)[rows], (), table, rows)
         rows, values = table.numbers(column)
         names = [f"{name}[{place}]" for place in range(values.shape[1])] if values.ndim > 1 else [name]
@@ -214,10 +212,8 @@ class Contents:
         for start in range(len(steps)):
             for base in (home, ""):
                 path = posixpath.normpath(posixpath.join(base, *steps[start:]))
-                if found := [name for name in alike if name == path] or [
-                    n for n in alike if _folded(n) == _folded(path)
-                ]:
-                    return found[0]
+                if found := [name for name in alike if _folded(name) == _folded(path)]:
+                    return path if path in found else found[0]
         below = {posixpath.dirname(name) for name in alike if name.startswith(home + "/" * bool(home))}
         if len(steps) == 1 and len(below) == 1:  # A bare name, whose file lies in a folder beside the table.
             return next(name for name in alike if posixpath.dirname(name) in below)

@@ -13,7 +13,7 @@ from robo_datasets.sources.logs import tables
 from robo_datasets.sources.logs.contents import IMAGES, VIDEOS, spellings
 from robo_datasets.sources.logs.pairing import Folder, clocks
 from robo_datasets.sources.logs.source import LogSource, Offer
-from robo_datasets.sources.logs.tracks import Log, parts_of
+from robo_datasets.sources.logs.tracks import Log, every_part
 from robo_datasets.sources.source import EpisodeRef
 
 
@@ -34,17 +34,15 @@ class FolderSource(LogSource):
         clocks(self.options.clock)
         found = files.find(source, *tables.SUFFIXES, *IMAGES, *VIDEOS)
         names = [name for name, _, _ in found]
-        parts = [part for parts in parts_of(self.options.streams or {}).values() for part in parts]
-        folders = _holding(names, parts) or _likely(names)
+        folders = _holding(names, every_part(self.options)) or _likely(names)
         marks: dict[str, Any] = {}
         others: dict[str, None] = {}
         for name, _, mark in found:
             if (folder := next((each for each in _parents(name) if each in folders), None)) is None:
                 others[posixpath.dirname(name) or "."] = None
             else:
-                marks.setdefault(folder, hashlib.sha256()).update(
-                    repr((name[len(folder) :].lstrip("/"), mark)).encode()
-                )
+                within = name[len(folder) :].lstrip("/")
+                marks.setdefault(folder, hashlib.sha256()).update(repr((within, mark)).encode())
         if others:
             self.facts.notes.append(f"The files in {listed(list(others))} belong to no episode, and were passed over.")
         if not marks:

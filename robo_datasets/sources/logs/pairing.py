@@ -4,8 +4,7 @@ import contextlib
 import dataclasses
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,10 +15,11 @@ from robo_datasets.sources.logs import times
 from robo_datasets.sources.logs.contents import IMAGES, Contents, Found
 from robo_datasets.sources.logs.source import Offer
 from robo_datasets.sources.logs.tables import Table
-from robo_datasets.sources.logs.tracks import Log, Track, parts_of, rate_of
+from robo_datasets.sources.logs.tracks import Log, Track, every_part, rate_of
 
 Timed = tuple[np.ndarray, str]  # Times, and what the report calls them.
 
+_BY_NAMES, _BY_ORDER = "the times in the images' names", "the rows' order"
 _FRAME_NUMBER = re.compile(r"frame(_?(id|idx|index|no|num|number))?", re.IGNORECASE)
 
 
@@ -46,51 +46,44 @@ class Folder:
         self._warnings = self._contents.warnings
 
     def log(self) -> Log:
-        parts = dict.fromkeys(part for parts in parts_of(self._options.streams or {}).values() for part in parts)
+        parts = every_part(self._options)
         found = [each for part in parts for each in self._contents.streams(part)]
         chosen = list({each.table.name: each.table for each in found if each.table}.values())
         for column, _ in self._clocks:
             self._contents.column(column)
-        timed = {id(each): self._own_times(each, chosen) for each in found}
-        if untimed := [each for each in found if timed[id(each)] is None]:
-            timed |= self._borrowed_times(untimed, [(each, timed[id(each)]) for each in found if timed[id(each)]])
-        used = dict.fromkeys(entry[1] for entry in timed.values() if entry)
-        if (rate := self._options.source_rate) and _evenly(0, rate)[1] not in used:
+        own = {each: self._own_times(each, chosen) for each in found}
+        logged = {each: when for each, when in own.items() if when}
+        timed = logged | self._borrowed_times([each for each in found if each not in logged], logged)
+        used = dict.fromkeys(timed[each][1] for each in found)
+        if self._options.source_rate and not any(clock.startswith(_BY_ORDER) for clock in used):
             raise SetupError("--source-rate has no effect where every stream has logged times. Leave it out.")
-        tracks: dict[str, list[Track]] = {part: [] for part in parts}
-        for each in found:
-            when, _ = timed[id(each)] or (np.zeros(0), "")
-            blanks: tuple[str, ...] = ()
-            if each.table and each.rows is not None and len(each.rows) < len(each.table):
-                column = (
-                    each.names[0]
-                    if each.names and each.names[0] in each.table.columns
-                    else self._contents.column(each.part)[1]
-                )
-                if not self._table_times(each.table) and each.values.dtype != object:
-                    raise each.table.fault(column, int(np.setdiff1d(range(len(each.table)), each.rows)[0]), "a blank")
-                when, blanks = (
-                    when[each.rows],
-                    (f"{each.table.name}.{column} has blank cells, which count as no sample",),
-                )
-            values = each.values[: len(when)] if len(when) < len(each.values) else each.values
-            tracks[each.part].append(Track(each.part, when, values, each.names, warnings=blanks))
+        tracks = {part: [self._track(each, timed[each][0]) for each in found if each.part == part] for part in parts}
         return Log(tracks, self._warnings, " and ".join(used))
+
+    def _track(self, stream: Found, when: np.ndarray) -> Track:
+        """`when` has a time for each row of the stream's table, blank ones too."""
+        table, blanks = stream.table, tuple[str, ...]()
+        if table and stream.rows is not None and len(stream.rows) < len(table):
+            is_named = stream.names and stream.names[0] in table.columns
+            column = stream.names[0] if is_named else self._contents.column(stream.part)[1]
+            if not self._table_times(table) and stream.values.dtype != object:
+                raise table.fault(column, int(np.setdiff1d(range(len(table)), stream.rows)[0]), "a blank")
+            when, blanks = when[stream.rows], (f"{table.name}.{column} has blank cells, which count as no sample",)
+        values = stream.values[: len(when)] if len(when) < len(stream.values) else stream.values
+        return Track(stream.part, when, values, stream.names, warnings=blanks)
 
     def _table_times(self, table: Table) -> Timed | None:
         if table.name not in self._timed:
             given = [(*self._contents.column(column), unit) for column, unit in self._clocks]
             # A column that --clock names in one table means the same in the others.
-            given = sorted(
-                (entry for entry in given if entry[1] in table.columns), key=lambda entry: entry[0] is not table
-            )
-            _, column, unit = given[0] if given else (table, None, None)
+            given = [entry for entry in given if entry[1] in table.columns]
+            _, column, unit = min(given, key=lambda entry: entry[0] is not table, default=(table, None, None))
             if column and table.first(column).lower().endswith(IMAGES):
                 if (named := times.of_names([cell.replace("\\", "/") for cell in table.cells(column)])) is None:
                     raise Error(
                         f"the names in {table.name}.{column} hold no times. Leave out --clock, and give --rate."
                     )
-                self._timed[table.name] = named, "the times in the images' names"
+                self._timed[table.name] = named, _BY_NAMES
             else:
                 self._timed[table.name] = times.of_table(table, column, unit)
         return self._timed[table.name]
@@ -111,10 +104,10 @@ class Folder:
             for name in self._contents.tables
             if re.search("time|stamp|frame|cam|video", posixpath.basename(name), re.IGNORECASE)
         ]
-        if stream.named_times is not None and not beside and any(map(self._table_times, chosen)):
+        if (named := stream.named_times) is not None and not beside:
             logged = [found[0] for found in map(self._table_times, chosen) if found]
-            if any(each[0] <= stream.named_times[-1] and stream.named_times[0] <= each[-1] for each in logged):
-                return stream.named_times, "the times in the images' names"
+            if any(_overlap(named, each) for each in logged):
+                return named, _BY_NAMES
         for candidates in (map(self._contents.table, beside), given, chosen, map(self._contents.table, listing)):
             fitting = [
                 found for table in candidates if (found := self._frame_times(table, stream.count, table.name in beside))
@@ -147,68 +140,55 @@ class Folder:
             raise Error(f"{table.name} has {len(table):,} times, but its camera has {count:,} frames. Make them agree.")
         return None
 
-    def _borrowed_times(self, untimed: Sequence[Found], timed: Sequence[Any]) -> dict[int, Any]:
+    def _borrowed_times(self, untimed: Sequence[Found], timed: Mapping[Found, Timed]) -> dict[Found, Timed]:
         """Finds times for what has none logged: row n and frame n are one instant."""
+        if not timed and any(each.file not in self._contents.videos for each in untimed):
+            return dict.fromkeys(untimed, self._common_times(untimed))
         rate, found = self._options.source_rate, {}
-        if not timed:
-            if len({each.count for each in untimed}) > 1 and not all(
-                each.file in self._contents.videos for each in untimed
-            ):
-                counts = dict.fromkeys(
-                    f"{each.table.name if each.table else each.part} has {each.count:,}" for each in untimed
-                )
-                raise Error(
-                    f"with no times, there must be a row for each frame, but {listed(list(counts))}. "
-                    "Name a column of times with --clock FILE.COLUMN:UNIT, or make the counts agree."
-                )
-            if any(each.file not in self._contents.videos for each in untimed):
-                rate = rate or self._options.rate
-                own = next(filter(None, map(self._stated_times, untimed)), None)
-                if not (rate or own):
-                    raise Error(
-                        f"{untimed[-1].part} has no times. Give the rate of its rows with --rate HZ, "
-                        "or name a column of times with --clock FILE.COLUMN:UNIT."
-                    )
-                if (
-                    rate
-                    and own
-                    and (stated := rate_of(own[0]))
-                    and abs(stated / rate - 1) > 0.1
-                    and not self._options.source_rate
-                ):
-                    self._warnings.append(
-                        f"each row is a step at {rate:g} Hz, but {own[1]} say {stated:.2g} Hz; "
-                        "to take fewer steps than rows, give their rate as --source-rate"
-                    )
-                return dict.fromkeys(map(id, untimed), _evenly(untimed[0].count, rate) if rate else own)
         for each in untimed:
-            same = [when for other, when in timed if other.count == each.count and (other.table or each.table)]
+            same = [when for other, when in timed.items() if other.count == each.count and (other.table or each.table)]
             own = _evenly(each.count, rate) if rate else self._stated_times(each)
             if same and all(np.array_equal(when[0], same[0][0]) for when in same):
-                found[id(each)] = same[0]
-            elif (
-                own
-                and not each.table
-                and (not timed or any(when[0][0] <= own[0][-1] and own[0][0] <= when[0][-1] for _, when in timed))
-            ):
-                found[id(each)] = own
+                found[each] = same[0]
+            elif own and not each.table and (not timed or any(_overlap(own[0], when) for when, _ in timed.values())):
+                found[each] = own
                 if timed and own[0][0] == 0:
                     self._warnings.append(f"{each.part} has no logged times; its first frame was taken to be at time 0")
             else:
-                counts = dict.fromkeys(
-                    f"{other.table.name if other.table else other.part} has {other.count:,}" for other, _ in timed
-                )
                 raise Error(
                     f"{each.part} has no times on the others' clock, and {each.count:,} samples, but "
-                    f"{listed(list(counts))}. Add a table with a time for each frame, named as the camera is, "
+                    f"{_counts(timed)}. Add a table with a time for each frame, named as the camera is, "
                     "or give the rate of what starts at time 0 as --source-rate."
                 )
         return found
 
+    def _common_times(self, streams: Sequence[Found]) -> Timed:
+        """Returns the times that all streams share, where none has any logged."""
+        if len({each.count for each in streams}) > 1:
+            raise Error(
+                f"with no times, there must be a row for each frame, but {_counts(streams)}. "
+                "Name a column of times with --clock FILE.COLUMN:UNIT, or make the counts agree."
+            )
+        rate = self._options.source_rate or self._options.rate
+        own = next(filter(None, map(self._stated_times, streams)), None)
+        if not rate:
+            if own:
+                return own
+            raise Error(
+                f"{streams[-1].part} has no times. Give the rate of its rows with --rate HZ, "
+                "or name a column of times with --clock FILE.COLUMN:UNIT."
+            )
+        if own and not self._options.source_rate and (stated := rate_of(own[0])) and abs(stated / rate - 1) > 0.1:
+            self._warnings.append(
+                f"each row is a step at {rate:g} Hz, but {own[1]} say {stated:.2g} Hz; "
+                "to take fewer steps than rows, give their rate as --source-rate"
+            )
+        return _evenly(streams[0].count, rate)
+
     def _stated_times(self, stream: Found) -> Timed | None:
         if stream.file in self._contents.videos:
             return stream.values.reel.times, "the video's own times"
-        return None if stream.named_times is None else (stream.named_times, "the times in the images' names")
+        return None if stream.named_times is None else (stream.named_times, _BY_NAMES)
 
     def offers(self) -> Iterator[Offer]:
         listed_images: set[str] = set()
@@ -240,11 +220,8 @@ class Folder:
         yield from (self._camera(name, "video", None, 0) for name in self._contents.videos)
         for run, names in self._contents.runs().items():
             offer = self._camera(run, "images", None, len(names))
-            yield (
-                dataclasses.replace(offer, use="")
-                if len(names) < 2 or posixpath.basename(names[0]) in listed_images
-                else offer
-            )
+            is_proposed = len(names) > 1 and posixpath.basename(names[0]) not in listed_images
+            yield offer if is_proposed else dataclasses.replace(offer, use="")
 
     def _camera(self, stream: str, kind: str, rate: float | None, count: int) -> Offer:
         try:
@@ -269,4 +246,13 @@ class Folder:
 
 
 def _evenly(count: int, rate: float) -> Timed:
-    return times_of(range(count), rate), f"the rows' order, at {rate:g} Hz"
+    return times_of(range(count), rate), f"{_BY_ORDER}, at {rate:g} Hz"
+
+
+def _overlap(one: np.ndarray, other: np.ndarray) -> bool:
+    return bool(one[0] <= other[-1] and other[0] <= one[-1])
+
+
+def _counts(streams: Iterable[Found]) -> str:
+    counts = (f"{each.table.name if each.table else each.part} has {each.count:,}" for each in streams)
+    return listed([*dict.fromkeys(counts)])

@@ -15,12 +15,8 @@ from robo_datasets.store.codecs import images
 
 _PLAIN = re.compile(r"(rgba?|bgra?|mono)(8|16)|(8|16)uc([134])|32fc1")
 _BAYER = re.compile(r"bayer_(rggb|bggr|gbrg|grbg)(8|16)")
-_PACKED_YUV = {
-    "yuv422": (1, 0, 2),
-    "uyvy": (1, 0, 2),
-    "yuv422_yuy2": (0, 1, 3),
-    "yuyv": (0, 1, 3),
-}  # Y's, U's, V's byte.
+# The place of the first Y, U and V among four bytes.
+_PACKED_YUV = {"yuv422": (1, 0, 2), "uyvy": (1, 0, 2), "yuv422_yuy2": (0, 1, 3), "yuyv": (0, 1, 3)}
 _VIDEO = {"264": "h264", "avc": "h264", "265": "hevc", "hevc": "hevc", "vp9": "vp9", "av1": "av1"}
 _DEPTH_HEADER = 12
 

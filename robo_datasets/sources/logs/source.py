@@ -12,11 +12,12 @@ from typing import Any
 from robo_datasets import files, progress
 from robo_datasets.editing import align
 from robo_datasets.errors import Error, SetupError, counted
-from robo_datasets.options import Options
+from robo_datasets.options import Options, flag
 from robo_datasets.sources.logs.tracks import Log, Timeline, parts_of
 from robo_datasets.sources.source import EpisodeRef, Source, damage
 
 _TRIED = 5  # Logs that are read in search of a first good one.
+_READ_WITH = ("rate", "clock", "max_age", "split_at_gap", "source_rate")  # The options, beside the streams.
 _COMMAND = re.compile(r"cmd|command|action|target|steer|throttle|brake|(^|[/_])joy", re.IGNORECASE)
 _FIELD = re.compile(r"[^A-Za-z0-9]+")
 _FILLER = {"", "image", "raw", "compressed", "mp4", "avi", "mkv", "mov", "webm", "csv", "jpg", "png", "data"}
@@ -33,6 +34,10 @@ class Offer:
     rate_hz: float | None
     use: str = ""
     part: str = ""  # What to propose, where that is not the whole stream.
+
+    def cells(self) -> tuple[str, ...]:
+        rate = f"{self.rate_hz:g} Hz" if self.rate_hz else "-"
+        return _shown(self.stream), _shown(self.type), _shown(self.shape), f"{self.count:,}", rate
 
 
 class LogSource(Source):
@@ -65,16 +70,14 @@ class LogSource(Source):
             raise SetupError(
                 f"Choose what to store with --stream, which pairs a field with a stream.\n{self.describe(source)}"
             )
-        for field, parts in parts_of(self.options.streams).items():
+        for field, parts in parts_of(self.options).items():
             if field == "timestamp" or field.startswith("episode_metadata/") or not parts:
                 raise SetupError(f"--stream cannot make {field!r} of {parts}. Give another field's name, and a stream.")
         _timeline.cache_clear()
         logs, self.dimensions = self.logs(source), {}
         episodes: list[EpisodeRef] = []
         splits = self.options.split_at_gap is not None
-        for number, log in enumerate(
-            progress.bar("Finding pauses", total=len(logs), unit="logs", over=logs) if splits else logs
-        ):
+        for number, log in enumerate(progress.bar("Finding pauses", logs, unit="logs") if splits else logs):
             found = [dataclasses.replace(log, location=(*log.location, None))]
             if not log.error and (splits or (not self.dimensions and number < _TRIED)):
                 try:
@@ -130,7 +133,7 @@ class LogSource(Source):
         return [ref for ref in episodes if now.get(ref.file, ref.fingerprint) != ref.fingerprint]
 
     def _timeline(self, episode: EpisodeRef, options: Options) -> Timeline:
-        chosen = tuple((key, getattr(options, key)) for key in (*self.OPTIONS, "source_rate") if key != "streams")
+        chosen = tuple((key, getattr(options, key)) for key in _READ_WITH)
         streams = tuple((options.streams or {}).items())
         return _timeline(type(self), tuple(episode.location[:-1]), episode.fingerprint, streams, chosen)
 
@@ -148,21 +151,9 @@ class LogSource(Source):
                 faults.append(error)
         else:
             raise faults[0]
-        rows = [("STREAM", "TYPE", "SHAPE", "COUNT", "RATE")]
-        rows += [
-            (
-                _shown(o.stream),
-                _shown(o.type),
-                _shown(o.shape),
-                f"{o.count:,}",
-                f"{o.rate_hz:g} Hz" if o.rate_hz else "-",
-            )
-            for o in offers
-        ]
-        widths = [min(max(map(len, column)), 48) for column in zip(*rows, strict=True)]
-        lines = [f"The streams of {_shown(log.id)}" + (f", one of {len(logs):,} logs:" if len(logs) > 1 else ":")]
-        lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, self._proposal(source, log, offers, logs)])
+        rows = [("STREAM", "TYPE", "SHAPE", "COUNT", "RATE"), *(offer.cells() for offer in offers)]
+        heading = f"The streams of {_shown(log.id)}" + (f", one of {len(logs):,} logs:" if len(logs) > 1 else ":")
+        return "\n".join([heading, *progress.table(rows, widest=48), self._proposal(source, log, offers, logs)])
 
     def _proposal(self, source: Any, log: EpisodeRef, offers: Sequence[Offer], logs: Sequence[EpisodeRef]) -> str:
         """Returns a command with the likeliest streams, of those that are seen to align."""
@@ -190,21 +181,17 @@ class LogSource(Source):
         if extra is None:
             return f"No command can be proposed: {faults[0] if faults else 'no stream holds pictures or numbers.'}"
         name = _FIELD.sub("_", files.path(source).stem).strip("_").lower()
-        words = [
-            f"robo-datasets build {shlex.quote(str(source))} --name {name if name[:1].isalpha() else 'log_' + name}"
-        ]
-        for key, value in ({key: given[key] for key in (*self.OPTIONS, "source_rate") if key in given} | extra).items():
-            words[0] += f" --{key.replace('_', '-')} {shlex.quote(value if isinstance(value, str) else f'{value:g}')}"
-        words += [f"--stream {shlex.quote(f'{field}={stream}')}" for field, stream in streams.items()]
+        name = name if name[:1].isalpha() else f"log_{name}"
+        command = f"robo-datasets build {shlex.quote(str(source))} --name {name}"
+        for key, value in ({key: given[key] for key in _READ_WITH if key in given} | extra).items():
+            command += f" {flag(key)} {shlex.quote(value if isinstance(value, str) else f'{value:g}')}"
+        others = (logs[at] for at in sorted({0, min(1, len(logs) - 1), len(logs) - 1}) if logs[at] is not log)
+        note = ""
+        if unfit := next((other for other in others if other.error or not aligns(streams, extra, other)), None):
+            command += " --skip-bad"
+            note = f"\n{_shown(unfit.id)} cannot be read with these streams, so --skip-bad leaves out any such log."
+        words = [command, *(f"--stream {shlex.quote(f'{field}={stream}')}" for field, stream in streams.items())]
         check = " and ".join(["the choice of streams", *(f"the {key}" for key in extra)])
-        others = (at for at in sorted({0, min(1, len(logs) - 1), len(logs) - 1}) if logs[at] is not log)
-        unfit = next((logs[at] for at in others if logs[at].error or not aligns(streams, extra, logs[at])), None)
-        words[0] += " --skip-bad" * bool(unfit)
-        note = (
-            f"\n{_shown(unfit.id)} cannot be read with these streams, so --skip-bad leaves out any such log."
-            if unfit
-            else ""
-        )
         return f"A command to start from ({check} being a guess):\n    " + " \\\n      ".join(words) + note
 
 

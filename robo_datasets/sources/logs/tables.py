@@ -18,6 +18,7 @@ SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)", re.IGNORECASE)
 _TRUTH = {"true": True, "false": False}
+_CUT_OFF = "the last row is cut off, as by a crash, and was left out"
 _SAMPLE = 100  # Rows that decide the separator and the header.
 
 Row = tuple[int, list[str]]
@@ -90,7 +91,7 @@ class Table:
                 except (ValueError, RecursionError) as error:
                     if line.endswith("\n"):
                         raise Error(f"{self._location}: line {number} is not JSON ({error}). Repair it.") from error
-                    self.warnings[:] = [f"{self.name}: the last row is cut off, as by a crash, and was left out"]
+                    self.warnings[:] = [f"{self.name}: {_CUT_OFF}"]
 
         names = list({name: None for _, record in records() for name in record})
         return names, ((number, [record.get(name, "") for name in names]) for number, record in records())
@@ -118,7 +119,7 @@ class Table:
             for kept, column in zip(self._cells, zip(*whole, strict=False), strict=False):
                 kept.append("\0".join(column))
         if short:
-            self.warnings.append(f"{self.name}: the last row is cut off, as by a crash, and was left out")
+            self.warnings.append(f"{self.name}: {_CUT_OFF}")
 
     def find(self, column: str) -> str:
         """Returns a column's name as the table spells it. Letter case and a unit in brackets may be left out."""
@@ -137,31 +138,22 @@ class Table:
 
     def first(self, column: str) -> str:
         """Returns a column's first cell that is not blank."""
-        return next(
-            (
-                text.strip("\0").partition("\0")[0]
-                for text in self._cells[self.columns.index(column)]
-                if text.strip("\0")
-            ),
-            "",
-        )
+        texts = (text.strip("\0") for text in self._cells[self.columns.index(column)])
+        return next(filter(None, texts), "").partition("\0")[0]
 
     def is_numeric(self, column: str) -> bool:
         first = self.first(column)
-        return first.lower() in _TRUTH or bool(
-            _NUMBER.fullmatch(re.split(r"[,\s]+", first.strip("[] "))[0] if first[:1] == "[" else first)
-        )
+        number = re.split(r"[,\s]+", first.strip("[] "))[0] if first[:1] == "[" else first
+        return first.lower() in _TRUTH or bool(_NUMBER.fullmatch(number))
 
     def decimals(self, column: str) -> list[str]:
         """Returns a column's cells with a point for the decimal mark."""
         cells = self.cells(column)
         commas = [cell for cell in cells if "," in cell and cell[0] != "["]
-        if commas and (
-            any("." in cell for cell in cells) or all(re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", c) for c in commas)
-        ):
-            raise self.fault(
-                column, cells.index(commas[0]), "whose comma may be a decimal mark or stand between thousands"
-            )
+        are_thousands = all(re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+", cell) for cell in commas)
+        if commas and (are_thousands or any("." in cell for cell in cells)):
+            doubt = "whose comma may be a decimal mark or stand between thousands"
+            raise self.fault(column, cells.index(commas[0]), doubt)
         return [cell.replace(",", ".") for cell in cells] if commas else cells
 
     def numbers(self, column: str) -> tuple[np.ndarray, np.ndarray]:
@@ -199,11 +191,8 @@ def _is_header(cells: list[str], below: list[str]) -> bool:
         for cell, is_number, under in zip(cells, numeric, below, strict=False)
     )
     is_counting = len(cells) > 2 and cells in ([*map(str, range(len(cells)))], ["", *map(str, range(len(cells) - 1))])
-    return (
-        named_numbers
-        or is_counting
-        or not (any(numeric) or re.search(r"\.(jpe?g|png)$", "".join(cells[:1]), re.IGNORECASE))
-    )
+    is_data = any(numeric) or re.search(r"\.(jpe?g|png)$", "".join(cells[:1]), re.IGNORECASE)
+    return named_numbers or is_counting or not is_data
 
 
 def _flat(value: Any, name: str) -> Iterator[tuple[str, str]]:

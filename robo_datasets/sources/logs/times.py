@@ -22,20 +22,7 @@ _SPELLINGS = {
     "us": "us|µs|usecs?|micros?|microseconds?",
     "ns": "ns|nsecs?|nanos?|nanosecs?|nanoseconds?",
 }
-_TIME_WORDS = {
-    "t",
-    "ts",
-    "time",
-    "times",
-    "timestamp",
-    "timestamps",
-    "stamp",
-    "datetime",
-    "clock",
-    "elapsed",
-    "epoch",
-    "utc",
-}
+_TIME_WORD = re.compile("t|ts|times?|timestamps?|stamp|datetime|clock|elapsed|epoch|utc")
 _NOT_TIME = {"delta", "dt", "diff", "exposure", "step", "duration", "x", "y", "z"}
 _PAIRS = (("sec", "nanosec"), ("sec", "nsec"), ("secs", "nsecs"))
 _DATES = (946_684_800, 4_102_444_800)  # In seconds, the years 2000 and 2100.
@@ -70,18 +57,17 @@ def candidates(table: Table) -> list[str]:
     for column in table.columns:
         words = {word for word in _words(column) if not _named_unit(word)}
         is_unit_alone = not words and _named_unit(column) and len(column) > 1
-        has_times = table.first(column)[:1] in set("0123456789-+.") and not re.search(
-            r"\.[a-z]{3,4}$", table.first(column).lower()
-        )
+        first, time_words = table.first(column).lower(), set(filter(_TIME_WORD.fullmatch, words))
+        has_times = re.match(r"[-+.0-9]", first) and not re.search(r"\.[a-z]{3,4}$", first)
         if (
             has_times
             and column not in fractions.values()
             and not words & _NOT_TIME
-            and (words & _TIME_WORDS or is_unit_alone)
+            and (time_words or is_unit_alone)
             and not re.fullmatch(r"t_?\d+", column.lower())
         ):
             found.append(column)
-            plain += [column] if words <= _TIME_WORDS else []
+            plain += [column] if words == time_words else []
     return plain if len(plain) == 1 else found
 
 
@@ -99,10 +85,8 @@ def of_table(table: Table, column: str | None, unit: str | None) -> tuple[np.nda
         return _dates(table, column), f"{table.name}.{column}"
     numbers = _decimals(table, column)
     if fraction := _fraction_of(table, column):
-        numbers, unit = (
-            [whole + part / SECOND for whole, part in zip(numbers, _decimals(table, fraction), strict=True)],
-            "s",
-        )
+        numbers = [whole + part / SECOND for whole, part in zip(numbers, _decimals(table, fraction), strict=True)]
+        unit = "s"
     unit = unit or _unit(table, column, numbers)
     if max(map(abs, numbers)) * UNITS[unit] >= 2**62:
         raise Error(
@@ -128,11 +112,8 @@ def _unit(table: Table, column: str, numbers: Sequence[decimal.Decimal]) -> str:
     unit = named or dated or ("s" if gap is None or gap < 1 else None)
     # A counter of nanoseconds since a machine started can be as large as a date in a coarser unit.
     is_date = dated and gap is not None and gap * UNITS[dated] < 60 * SECOND
-    if (
-        unit
-        and not (gap and not 1 / _FASTEST_HZ <= gap * UNITS[unit] / SECOND < 60)
-        and not (is_date and unit != dated)
-    ):
+    is_plausible = unit and (not gap or 1 / _FASTEST_HZ <= gap * UNITS[unit] / SECOND < 60)
+    if unit and is_plausible and not (is_date and unit != dated):
         return unit
     doubt = f"does not look like {unit}" if unit else "does not say its unit"
     raise Error(

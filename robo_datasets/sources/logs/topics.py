@@ -98,11 +98,8 @@ class _Part:
                 decode = decode or messages.decoder(channel, definitions)
                 message = decode(payload)
                 rows = self._add(message, time, (reader, chunk, place, len(payload)), is_json)
-                if (
-                    len(self._path) == 1
-                    and len(layouts) < 64
-                    and (layout := _layout(payload, message, *self._path, rows))
-                ):
+                has_room = len(self._path) == 1 and len(layouts) < 64
+                if has_room and (layout := _layout(payload, message, self._path[0], rows)):
                     layouts[len(payload)] = layout
             except messages.Absent as absent:
                 self._lacking, self._instead = self._lacking + 1, str(absent)
@@ -150,13 +147,12 @@ class _Part:
                 f"{self.name}, message {self._count:,} in {where}: {describe(self.fault).rstrip('.')}. "
                 "`--dry-run` without `--stream` lists what can be chosen."
             ) from self.fault
+        if not self._count:
+            raise Error(f"{self.name} has no messages in {where}. Choose another stream.")
         if not self._groups:
-            found = (
-                f"is in no message of {where}; the last has {self._instead}"
-                if self._count
-                else f"has no messages in {where}"
+            raise Error(
+                f"{self.name} is in no message of {where}; the last has {self._instead}. Choose another stream."
             )
-            raise Error(f"{self.name} {found}. Choose another stream.")
         groups = {names: np.frombuffer(rows.index, np.int64).reshape(-1, 3) for names, rows in self._groups.items()}
         odd = set().union(*groups) - set(next(iter(groups))).intersection(*groups)
         if len(groups) > 1 and (() in groups or any(name.endswith("]") or "]." in name or not name for name in odd)):
@@ -186,12 +182,13 @@ class _Part:
     def _unnamed(self, index: np.ndarray) -> Track:
         if self._look is None:
             return self._track(index, np.array(self._texts, object))
-        reel: Reel = _Pictures(self.name, self._look.kind, self._readers, self._path, self._values(()))
+        stored = _Pictures(self.name, self._look.kind, self._readers, self._path, self._values(()))
+        reel: Reel = stored
         conversions = [self._look.conversion] if self._look.conversion else []
         if self._look.codec:
             from robo_datasets.sources.logs.packets import Packets
 
-            reel = packets = Packets(self.name, self._look.codec, len(reel), reel.packets)  # type: ignore[attr-defined]
+            reel = packets = Packets(self.name, self._look.codec, len(stored), stored.packets)
             # Packets lie in the order of decoding, so the nth frame shown gets the nth time.
             index = np.sort(index[packets.numbers], axis=0)
             conversions += ["frames before the first keyframe left out"] * packets.starts_late
@@ -232,9 +229,8 @@ class _Pictures(Reel):
         return (bytes(pictures.data_of(parts)) for parts in self._messages(positions))
 
     def _messages(self, positions: np.ndarray) -> Iterator[Any]:
-        for reader, run in itertools.groupby(
-            (self._addresses[at].tolist() for at in positions), key=lambda row: row[0]
-        ):
+        addresses = (self._addresses[at].tolist() for at in positions)
+        for reader, run in itertools.groupby(addresses, key=lambda row: row[0]):
             container, decode = self._readers[reader]
             for payload in container.payloads(row[1:] for row in run):
                 yield messages.members(messages.follow(decode(payload), self._path)[0])
@@ -247,7 +243,7 @@ def read(paths: Sequence[str], definitions: Definitions, names: Sequence[str], s
 
     def listen(container: Container, channel: Channel) -> Handler | None:
         topics[channel.topic], handlers = None, []
-        for name in dict.fromkeys(names):
+        for name in names:
             path = name.lstrip("/").removeprefix(topic := channel.topic.lstrip("/"))
             if not name.lstrip("/").startswith(topic) or path[:1] not in ("", ".", "["):
                 continue
@@ -280,12 +276,12 @@ def _each(handlers: Sequence[Handler], *message: Any) -> None:
 
 def offers(paths: Sequence[str], definitions: Definitions) -> Iterator[Offer]:
     """Lists each topic, with the shape of its first message."""
-    topics: dict[str, tuple[list[Offer], array.array[int]]] = {}
+    listing: dict[str, Offer] = {}
+    log_times: dict[str, array.array[int]] = {}
 
     def listen(channel: Channel) -> Handler:
-        first, times = topics.setdefault(
-            channel.topic, ([Offer(channel.topic, channel.type, "-", 0, None)], array.array("q"))
-        )
+        listing.setdefault(channel.topic, Offer(channel.topic, channel.type, "-", 0, None))
+        times = log_times.setdefault(channel.topic, array.array("q"))
 
         def handle(time: int, payload: Any, *_: int) -> None:
             if not times:
@@ -293,17 +289,16 @@ def offers(paths: Sequence[str], definitions: Definitions) -> Iterator[Offer]:
                     shape, use, path = _shape(messages.decoder(channel, definitions)(payload))
                 except Exception as error:
                     shape, use, path = f"unreadable: {describe(error)}", "", ""
-                first[0] = Offer(
-                    channel.topic, channel.type or channel.encoding, shape, 0, None, use, channel.topic + path
-                )
+                kind = channel.type or channel.encoding
+                listing[channel.topic] = Offer(channel.topic, kind, shape, 0, None, use, channel.topic + path)
             times.append(time)
 
         return handle
 
     for path in paths:
         open_container(path).scan(listen)
-    for _, ([offer], times) in sorted(topics.items()):
-        yield dataclasses.replace(offer, count=len(times), rate_hz=rate_of(np.sort(np.array(times, np.int64))))
+    for topic, times in sorted(log_times.items()):
+        yield dataclasses.replace(listing[topic], count=len(times), rate_hz=rate_of(np.sort(times)))
 
 
 def _shape(message: Any) -> tuple[str, str, str]:
@@ -322,10 +317,8 @@ def _shape(message: Any) -> tuple[str, str, str]:
         elif key not in messages.NOT_DATA and (size := len(messages.numbers(value, ())[0])):
             sizes[key] = size
     texts = [f".{key} text" for key, value in (parts or {}).items() if isinstance(value, str) and key == "data"]
-    shape = (
-        " ".join([*("." * bool(key) + key + f"[{size}]" * (size > 1) for key, size in sizes.items()), *texts]) or "-"
-    )
+    numbers = ["." * bool(key) + key + f"[{size}]" * (size > 1) for key, size in sizes.items()]
     path = next((f".{key}" for key in ("position", "data", "axes", "twist", "drive") if key in sizes), "")
     path = ".pose.pose" if sizes.get("pose") == 43 else path
     is_useful = 0 < sum(sizes.values()) <= 256 and not sizes.keys() & {"transforms", "level", "roi", "status"}
-    return shape, "numbers" if is_useful else "", path
+    return " ".join(numbers + texts) or "-", "numbers" if is_useful else "", path

@@ -54,15 +54,21 @@ class Log:
     clock: str | None = None
 
 
-def parts_of(streams: Mapping[str, str]) -> dict[str, list[str]]:
+def parts_of(options: Options) -> dict[str, list[str]]:
+    """Returns the streams that --stream joins into each field."""
+    streams = options.streams or {}
     return {field: [part.strip() for part in parts.split(",") if part.strip()] for field, parts in streams.items()}
+
+
+def every_part(options: Options) -> list[str]:
+    return list(dict.fromkeys(part for parts in parts_of(options).values() for part in parts))
 
 
 class Timeline:
     """A log's streams on one clock."""
 
     def __init__(self, log: Log, options: Options) -> None:
-        self._log, self._options, self._fields = log, options, parts_of(options.streams or {})
+        self._log, self._options, self._fields = log, options, parts_of(options)
         chosen = [
             (field, track) for field, parts in self._fields.items() for part in parts for track in log.tracks[part]
         ]
@@ -88,9 +94,6 @@ class Timeline:
 
     def stretches(self) -> list[align.Stretch]:
         return align.stretches(self.samples, round((self._options.split_at_gap or 0) * SECOND))
-
-    def match(self, within: align.Stretch | None) -> align.Alignment:
-        return align.match(self.samples, rate=self._options.rate, max_age=self._options.max_age, within=within)
 
     def rate_hz(self) -> float | None:
         """Returns the rate at which steps fall. A measured one that is nearly whole is rounded, so that logs agree."""
@@ -118,7 +121,7 @@ class Timeline:
         return found
 
     def episode(self, within: align.Stretch | None, dimensions: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
-        found = self.match(within)
+        found = align.match(self.samples, rate=self._options.rate, max_age=self._options.max_age, within=within)
         episode: dict[str, Any] = {}
         for field, parts in self._fields.items():
             own = [number for number, each in enumerate(self.samples) if each.field == field]
@@ -157,16 +160,16 @@ class Timeline:
         if age > _NOTICED and not (samples.is_text or is_allowed):
             advice = "" if is_action(samples.field) else "; see --max-age and --split-at-gap"
             warnings.append(f"{track.part} pauses, and a sample is held for up to {seconds_text(age)}{advice}")
-        if samples.is_camera and (np.diff(found.picks[number]) == 0).any():
-            lines.append(f"{track.part}: some steps repeat the frame before, as no new one had come")
         rate, moves = self._options.rate, np.diff(found.picks[number])
+        if samples.is_camera and (moves == 0).any():
+            lines.append(f"{track.part}: some steps repeat the frame before, as no new one had come")
         is_own_rate = self._log.clock and rate and abs((rate_of(samples.times) or 0) / rate - 1) < 0.02
         if is_own_rate and samples.bounds and (moves == 0).any() and (moves > 1).any():
             warnings.append(
                 f"{track.part} is at about {rate:g} Hz already, and --rate repeats some of its samples and skips "
                 "others; leave that out to keep each row together"
             )
-        is_by_row = not self._options.rate and np.array_equal(samples.times, align.leader(self.samples).times)
+        is_by_row = not rate and np.array_equal(samples.times, align.leader(self.samples).times)
         if self._log.clock and not (is_by_row or samples.is_text) and (np.diff(samples.times) == 0).any():
             warnings.append(
                 f"{track.part}: some rows share a time, of which an observation is the last and an action the first; "
