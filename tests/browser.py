@@ -1,6 +1,5 @@
 """Drives headless Chromium over its DevTools pipe, so that no port is opened and no host is looked up."""
 
-import base64
 import itertools
 import json
 import os
@@ -108,9 +107,3 @@ class Browser:
         errors = [event for event in self._seen("Log.entryAdded") if event["entry"]["level"] == "error"]
         remote = [url for url in urls if not url.startswith(("file:", "blob:", "data:"))]
         return self._seen("Runtime.exceptionThrown") + errors + remote
-
-    def screenshot(self):
-        """Returns a PNG of the whole page."""
-        size = self.call("Page.getLayoutMetrics")["cssContentSize"]
-        shot = self.call("Page.captureScreenshot", captureBeyondViewport=True, clip={**size, "scale": 1})
-        return base64.b64decode(shot["data"])

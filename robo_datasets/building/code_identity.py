@@ -141,14 +141,12 @@ def _state(value: Any) -> Iterator[object]:
     elif hasattr(value, "__wrapped__"):  # A cached or compiled function.
         yield value.__wrapped__
     else:
-        attributes, is_own = (
-            getattr(value, "__dict__", {}),
-            kind.__name__.endswith("Namespace") or not _in_library(kind.__module__),
-        )
-        changed = _changed_by_methods(kind) if is_own else ()
-        yield {
-            k: held for k, held in attributes.items() if (is_own or isinstance(held, np.ndarray)) and k not in changed
-        }
+        attributes = getattr(value, "__dict__", {}).items()
+        if kind.__name__.endswith("Namespace") or not _in_library(kind.__module__):
+            changed = _changed_by_methods(kind)
+            yield {name: held for name, held in attributes if name not in changed}
+        else:
+            yield {name: held for name, held in attributes if isinstance(held, np.ndarray)}
 
 
 def _closure(function: types.FunctionType, changed: Collection[str]) -> Iterator[object]:

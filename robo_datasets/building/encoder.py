@@ -43,7 +43,7 @@ class Encoder:
                 "folder of a model of transformers."
             )
         self.is_saved = isinstance(self.function, _KerasFile | hf_encoder.HfModel)
-        self.most_frames = getattr(self.function, "BATCH_FRAMES", 256) if self.is_saved else 256
+        self.most_frames = hf_encoder.BATCH_FRAMES if isinstance(self.function, hf_encoder.HfModel) else 256
 
     def record(self, trial: Mapping[str, np.ndarray]) -> dict[str, str]:
         """Returns what a manifest keeps. The hash is of the model's files, or of the function and of its `trial`.

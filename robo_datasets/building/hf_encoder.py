@@ -11,6 +11,7 @@ import numpy as np
 from robo_datasets.errors import SetupError, describe, import_extra, listed
 
 PREFIX = "hf:"
+BATCH_FRAMES = 32
 
 
 class HfModel:
@@ -18,8 +19,6 @@ class HfModel:
 
     It reads only JSON and safetensors, so no code or pickle of the model's runs. Each process loads it once.
     """
-
-    BATCH_FRAMES = 32
 
     def __init__(self, name: str) -> None:
         import_extra("torch", extra="hf")

@@ -196,10 +196,8 @@ def _choose_cameras(dataset: Dataset, asked: str | Sequence[str] | None) -> list
     cameras = [name for name, field in dataset.fields.items() if field.dtype == "uint8" and len(field.shape) == 3]
     if not cameras:
         raise SetupError(f"{dataset.name} has no camera of 8-bit frames to encode. Build it with one.")
-    chosen = set()
-    for each in [
-        name.strip() for names in ([asked] if isinstance(asked, str) else asked or [""]) for name in names.split(",")
-    ]:
+    chosen, given = set(), asked if isinstance(asked, str) else ",".join(asked or ())
+    for each in map(str.strip, given.split(",")):
         # A camera goes by its full name or its last part.
         matches = [each] if each in cameras else [name for name in cameras if each in ("", name.rpartition("/")[2])]
         if not matches:

@@ -30,9 +30,7 @@ def record(folder: files.Location, *, count: int, seed: int, max_steps: int, wor
     pool = process_pool(processes, SDL_VIDEODRIVER="dummy", PYGAME_HIDE_SUPPORT_PROMPT="1")
     try:
         jobs = [pool.submit(_record_one, f"{output}/{number}.npz", number, max_steps) for number in missing]
-        finished = progress.bar(
-            "car_racing", total=len(jobs), unit="rollouts", over=concurrent.futures.as_completed(jobs)
-        )
+        finished = progress.bar("car_racing", concurrent.futures.as_completed(jobs), total=len(jobs), unit="rollouts")
         steps = sum(job.result() for job in finished)
     finally:
         pool.shutdown(kill_workers=True)

@@ -39,7 +39,7 @@ def scan(dataset: Dataset, episodes: Sequence[int]) -> dict[tuple[str, Fault], l
     """Returns the episodes in which each camera has each fault."""
     found = defaultdict(list)
     cameras = roles.cameras(dataset)
-    for episode in progress.bar("Cameras", total=len(episodes), unit="episodes", over=episodes):
+    for episode in progress.bar("Cameras", episodes, unit="episodes"):
         for camera in cameras:
             if fault := _fault(dataset, episode, camera):
                 found[camera.name, fault].append(episode)

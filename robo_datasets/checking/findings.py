@@ -151,7 +151,7 @@ def _identical(survey: Survey) -> Iterator[list[int]]:
         return
     by_frames = defaultdict(list)
     alike = [(group[0], episode) for group in survey.alike for episode in group]
-    for first, episode in progress.bar("Duplicates", total=len(alike), unit="episodes", over=alike):
+    for first, episode in progress.bar("Duplicates", alike, unit="episodes"):
         steps = roles.spread(int(dataset.lengths[episode]), camera_faults.FRAMES_PER_EPISODE)
         digest = hashlib.sha256()
         for camera in cameras:
@@ -251,7 +251,7 @@ def _outliers(survey: Survey, seen: Dimensions) -> Iterator[Finding]:
     if not len(wild):
         return
     counts = {}
-    for episode in progress.bar("Outliers", total=len(survey.episodes), unit="episodes", over=survey.episodes):
+    for episode in progress.bar("Outliers", survey.episodes, unit="episodes"):
         matrix = as_matrix(field, dataset.read(episode, field.name))
         if count := int(((matrix < low) | (matrix > high)).sum()):
             counts[episode] = count

@@ -80,7 +80,7 @@ class Survey:
         random = np.random.default_rng(0)
         fields = [field for field in roles.numbers(dataset) if field.name not in roles.BOUNDARY_FLAGS]
         by_digest = defaultdict(list)
-        for number, episode in enumerate(progress.bar("Numbers", total=len(episodes), unit="episodes", over=episodes)):
+        for number, episode in enumerate(progress.bar("Numbers", episodes, unit="episodes")):
             sampled = random.random(dataset.lengths[episode]) < share
             self.sampled_steps += int(sampled.sum())
             digest = hashlib.sha256(str(len(sampled)).encode())

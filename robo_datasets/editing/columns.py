@@ -17,7 +17,7 @@ from robo_datasets.store.fields import METADATA
 
 Columns = dict[str, Column | LeftOut]
 
-NOT_CHOSEN = LeftOut("not among --fields")
+_LEVEL_TOLERANCE = 0.1  # A byte divided by 255 comes back within this, even through float16.
 _SMALLEST_SIDE = 16  # Of a picture with no channels last. A smaller array is likelier a grid of sensors.
 
 
@@ -36,6 +36,12 @@ def frame_shape(shape: Sequence[int]) -> tuple[int, ...] | None:
 def is_camera(shape: Sequence[int], dtype: np.dtype) -> bool:
     """Tells whether steps of this shape and type are taken for frames, where nothing else says."""
     return dtype.kind == "u" and dtype.itemsize <= 2 and frame_shape(shape) is not None
+
+
+def is_bytes_over_255(frame: np.ndarray) -> bool:
+    """Tells whether floats are pixels that were divided by 255."""
+    levels = frame * np.float32(255)
+    return bool((np.abs(levels - np.clip(np.rint(levels), 0, 255)) <= _LEVEL_TOLERANCE).all())
 
 
 def settle(
@@ -60,7 +66,7 @@ def settle(
     lengths = {}
     for name, value in entries.items():
         if isinstance(value, LeftOut) or not (wants(name) or name.startswith((METADATA, "is_first", "is_last"))):
-            columns[name] = value if isinstance(value, LeftOut) else NOT_CHOSEN
+            columns[name] = value if isinstance(value, LeftOut) else LeftOut("not among --fields")
             continue
         columns[name], length = _column(name, value, again, (cameras or {}).get(name))
         if length is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from robo_datasets.editing import align, idle
-from robo_datasets.editing.columns import Columns, flattened, frame_shape, settle, values_of
+from robo_datasets.editing.columns import Columns, flattened, frame_shape, is_bytes_over_255, settle, values_of
 from robo_datasets.editing.episode import Column, Episode, LeftOut, has_steps, take
 from robo_datasets.editing.frames import Frames
 from robo_datasets.errors import Error, SetupError, in_user_code
@@ -16,7 +16,6 @@ from robo_datasets.options import Named
 from robo_datasets.selection import covers, is_action
 from robo_datasets.store.codecs import images
 
-_LEVEL_TOLERANCE = 0.1  # A byte divided by 255 comes back within this, even through float16.
 _ROUNDING = 0.05  # Of a step. A stamp this near to a step's time is taken to mean it.
 _DELTA = re.compile(r"^d([xyz]|r[xyz]|roll|pitch|yaw)$|delta|displacement|world_vector|residual", re.IGNORECASE)
 
@@ -91,10 +90,9 @@ def as_camera(episode: Episode, fields: tuple[str, ...]) -> Episode:
                 raise SetupError(f"--as-camera names {name!r}, which is not pictures of floats. Leave it out.")
             pixels = np.empty((len(values), *shape), np.uint8)
             for step, frame in enumerate(values if values.shape[1:3] == shape[:2] else np.moveaxis(values, 1, 3)):
-                levels = frame.reshape(shape) * np.float32(255)
-                if not (np.abs(levels - np.clip(np.rint(levels), 0, 255)) <= _LEVEL_TOLERANCE).all():
+                if not is_bytes_over_255(frame):
                     raise Error(f"frame {step} of {name!r} is not bytes divided by 255. Convert it with --transform.")
-                pixels[step] = np.rint(levels)
+                pixels[step] = np.rint(frame.reshape(shape) * np.float32(255))
             edited[name] = Column(pixels, kind="frames", conversions="pixels multiplied by 255 (--as-camera)")
     return edited
 

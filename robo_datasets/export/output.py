@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from fractions import Fraction
 from pathlib import Path
 
 from upath import UPath
@@ -21,6 +22,11 @@ def episodes_with_steps(dataset: Dataset, split: str, episodes: EpisodeChoice | 
     if not chosen:
         raise Error(f"The split {split!r} of {dataset.name} has no episodes. Choose another.")
     return chosen
+
+
+def frame_rate(rate_hz: float) -> Fraction:
+    """Returns a rate as a video file states it, such as 30000/1001."""
+    return Fraction(rate_hz).limit_denominator(max(1001, round(100 / rate_hz)))
 
 
 @contextlib.contextmanager
@@ -44,7 +50,7 @@ def writing_folder(folder: UPath) -> Iterator[Path]:
         # An empty folder stays the one it is: it may be a mount point, or the current one.
         is_there = _check_empty(folder)
         files.make_folder(folder.parent)
-        with scratch.partial(str(folder if is_there else folder.parent), "") as temporary:
+        with scratch.partial(str(folder if is_there else folder.parent)) as temporary:
             temporary.mkdir()
             yield temporary
             if not _check_empty(folder):

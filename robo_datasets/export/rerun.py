@@ -49,7 +49,7 @@ def export_rerun(
     chosen = dataset.select(split, episodes).tolist()
     with _Folder(files.path(output), dataset) as folder:
         missing = [episode for episode in chosen if not folder.is_finished(episode)]
-        for episode in progress.bar("Exporting", total=len(missing), unit="episodes", over=missing):
+        for episode in progress.bar("Exporting", missing, unit="episodes"):
             with writing(folder.file(episode)) as temporary:
                 temporary.write_bytes(_Recording(rr, dataset, episode, build=folder.build).encode())
             folder.add(episode)

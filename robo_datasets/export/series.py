@@ -118,5 +118,5 @@ def _stream(
     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
         header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(member, header)
-        for row in progress.bar(f"Writing {name}", total=shape[0], unit="episodes", over=rows):
+        for row in progress.bar(f"Writing {name}", rows, total=shape[0], unit="episodes"):
             member.write(row.tobytes())

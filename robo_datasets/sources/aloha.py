@@ -10,7 +10,7 @@ from upath import UPath
 
 from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error
-from robo_datasets.sources.columns import measured_rate, rates_differ
+from robo_datasets.sources.columns import NO_ROWS, measured_rate, rates_differ, with_warnings
 from robo_datasets.sources.io import hdf5
 from robo_datasets.sources.source import EpisodeRef, Source, damage
 from robo_datasets.store.fields import METADATA
@@ -63,7 +63,7 @@ class AlohaReader(Source):
                 if key == "compress_len":
                     columns[key] = LeftOut("it only gives the lengths of the JPEG frames")
                 elif not key.startswith(("observations/", "base_action")) and (array.shape or ())[:1] != (steps,):
-                    columns[key] = LeftOut("it does not have a row for each step")
+                    columns[key] = NO_ROWS
                 else:
                     column = hdf5.column(
                         episode.file, array, key=key, wanted=self.options.wants(field), padded=key.startswith(_CAMERAS)
@@ -75,9 +75,7 @@ class AlohaReader(Source):
         if any(rates_differ(rate, taken) for rate in rates.values()):
             stated = " and ".join(f"{rate:g} Hz by its {what}" for what, rate in rates.items())
             warning = f"the file runs at {stated}, but is taken to be at {taken:g} Hz; --source-rate sets that"
-            built = [name for name, each in columns.items() if isinstance(each, Column) and self.options.wants(name)]
-            for name in built[:1]:
-                columns[name] = dataclasses.replace(columns[name], warnings=[*columns[name].warnings, warning])
+            return with_warnings(columns, [warning], self.options)
         return columns
 
 

@@ -21,7 +21,7 @@ from robo_datasets.editing.columns import is_camera
 from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.retries import PerThread
-from robo_datasets.sources.columns import LAST_DROPPED, TIMINGS
+from robo_datasets.sources.columns import LAST_DROPPED, NO_ROWS, TIMINGS
 from robo_datasets.sources.io import npz
 from robo_datasets.sources.source import EpisodeRef, Source, damage
 
@@ -30,6 +30,7 @@ _CHUNK = re.compile(r"(?P<folder>(.*/)?)\d{8}T\w+-(?P<id>\w+)-(?P<successor>\w+)
 _WITH_ACTION = ("action", "logprob")
 _OUTCOMES = ("reward", "discount", "is_terminal")
 _AGENT = re.compile(r"stepid|id|consec|reset|(dyn|enc|dec)/.*")
+_EARNED = "moved one step earlier, to the action that earned it"
 _PROBED_FILES = 16
 
 
@@ -66,9 +67,8 @@ class DreamerReader(Source):
         episodes = [
             EpisodeRef(name[:-4], file, fingerprint=mark) for name, file, mark in found if not _CHUNK.fullmatch(name)
         ]
-        if not self.options.action_timing and (
-            odd := [ref for ref in episodes if not _EPISODE.fullmatch(ref.id + ".npz")]
-        ):
+        odd = [ref for ref in episodes if not _EPISODE.fullmatch(ref.id + ".npz")]
+        if odd and not self.options.action_timing:
             raise SetupError(
                 f"{odd[0].file} has Dreamer's arrays, but its name does not tell which Dreamer wrote it. Give "
                 "--action-timing to if a row's action led to its observation (the first is then zero), or else from."
@@ -105,9 +105,7 @@ class DreamerReader(Source):
                 unused += rows
             pieces.clear()
 
-        for key, follows, (rows, _, file, mark) in progress.bar(
-            "Listing", total=len(ordered), unit="files", over=ordered
-        ):
+        for key, follows, (rows, _, file, mark) in progress.bar("Listing", ordered, unit="files"):
             try:
                 firsts, lasts = _flags(file, rows)
             except Error as error:
@@ -158,13 +156,11 @@ class DreamerReader(Source):
                     raise Error(
                         f"{key!r} in {episode.file} is {list(array.shape)} for {stored} actions. Remove the file."
                     )
-                columns[f"{key}.npy"] = LeftOut("it does not have a row for each step")
+                columns[f"{key}.npy"] = NO_ROWS
             elif _AGENT.fullmatch(key):
                 columns[f"{key}.npy"] = LeftOut("it is the agent's own state")
             elif key in _WITH_ACTION or key in _OUTCOMES:
-                said = (
-                    TIMINGS[timing] if key in _WITH_ACTION else "moved one step earlier, to the action that earned it"
-                )
+                said = TIMINGS[timing] if key in _WITH_ACTION else _EARNED
                 values = functools.partial(read, key, key in _OUTCOMES or timing == "to")
                 columns[key] = Column(values, kind="tensor", source_name=key, conversions=said)
             elif key not in ("is_first", "is_last"):

@@ -10,9 +10,11 @@ import numpy as np
 from upath import UPath
 
 from robo_datasets import limits, progress
+from robo_datasets.editing.columns import is_bytes_over_255
 from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.retries import PerThread
+from robo_datasets.sources.columns import CHANNELS_MOVED
 from robo_datasets.sources.io import hdf5
 from robo_datasets.sources.source import EpisodeRef, Source, damage
 
@@ -21,7 +23,6 @@ _STATES, _ACTIONS = "sim/states", "sim/actions"
 _LEFT_OUT = {"sim/next_states": "it repeats the frames one step later, and only its last is new"}
 _BLOCK_BYTES = 256 << 20
 _TRAIN_SHARE = 0.8
-_LEVEL_TOLERANCE = 0.1  # A byte divided by 255 comes back within this, even through float16.
 
 
 class ImageMemoryReader(Source):
@@ -38,7 +39,7 @@ class ImageMemoryReader(Source):
         episodes: list[EpisodeRef] = []
         unfilled, others = {}, []
         found = hdf5.find(source)
-        for name, location, mark in progress.bar("Listing", total=len(found), unit="files", over=found):
+        for name, location, mark in progress.bar("Listing", found, unit="files"):
             try:
                 with hdf5.open_file(location) as root:
                     if not (_NAME.search(name) or hdf5.get(root, "sim")) or hdf5.require(root, _STATES).ndim == 3:
@@ -75,12 +76,12 @@ class ImageMemoryReader(Source):
             states, actions = _arrays(root)
             action = hdf5.read(actions, slot)
             others = hdf5.arrays(root, skip=[_STATES, _ACTIONS])
-            conversions = ["channels moved from first to last"]
+            held = _from_block(states, slot, location, vars(self._blocks))
+            conversions, lossy = [CHANNELS_MOVED], []
             if states.dtype.kind == "f":
                 conversions.append("pixels multiplied by 255 and rounded")
-            held = _from_block(states, slot, location, vars(self._blocks))
-            first = states[slot, 0] if held is None else held[0]
-            lossy = [] if _holds_levels(first) else ["pixels lay between the 256 levels of a byte"]
+                if not is_bytes_over_255(states[slot, 0] if held is None else held[0]):
+                    lossy.append("pixels lay between the 256 levels of a byte")
         return {
             "observation/image": Column(
                 lambda: _frames(_slabs(location, slot) if held is None else [held]),
@@ -144,11 +145,6 @@ def _filled(states: h5py.Dataset, actions: h5py.Dataset) -> list[int]:
         if not follows_blank:
             filled.append(slot)
     return filled
-
-
-def _holds_levels(frame: np.ndarray) -> bool:
-    levels = frame * np.float32(255)
-    return not (np.abs(levels - np.rint(levels)) > _LEVEL_TOLERANCE).any()
 
 
 def _slabs(location: str, slot: int) -> Iterator[np.ndarray]:

@@ -1,8 +1,6 @@
 """Reads Minari's datasets, in HDF5, Arrow or parquet. An episode has one observation more than it has actions."""
 
 import dataclasses
-import functools
-import itertools
 import re
 import zlib
 from collections.abc import Iterator
@@ -15,7 +13,7 @@ from robo_datasets import files, limits
 from robo_datasets.editing.columns import frame_shape, is_camera
 from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, SetupError, counted, listed
-from robo_datasets.sources.columns import LAST_DROPPED, TIMINGS, Counted
+from robo_datasets.sources.columns import CHANNELS_MOVED, LAST_DROPPED, NO_ROWS, TIMINGS, Counted
 from robo_datasets.sources.io import hdf5
 from robo_datasets.sources.source import EpisodeRef, Source
 from robo_datasets.store.fields import METADATA
@@ -98,16 +96,12 @@ class MinariReader(Source):
                 said = [LAST_DROPPED]
             elif rows == steps and top != "observations":
                 if late:
-                    values = (
-                        Counted(rows - 1, functools.partial(itertools.islice, values, 1, None))
-                        if isinstance(values, Counted)
-                        else values[1:]
-                    )
+                    values = values.without_first() if isinstance(values, Counted) else values[1:]
                 said = [TIMINGS[timing]] * (late or top == "actions")
             elif top in _FIELDS and top != "infos":
                 raise Error(f"{key!r} in {episode.file} has {rows:,} rows for {steps:,} rewards. Record it again.")
             else:
-                columns[key] = LeftOut("it does not have a row for each step")
+                columns[key] = NO_ROWS
                 continue
             columns[field] = dataclasses.replace(column, values=values, conversions=[*column.conversions, *said])
         return columns
@@ -141,16 +135,14 @@ class MinariReader(Source):
                     continue
                 key, shape = spaces.get(path, (path, None))
                 array = array if key.startswith(("observations", "infos")) else array[:-1]
+                is_list = pa.types.is_fixed_size_list(field.type)
                 if pa.types.is_binary(field.type):
                     found[key] = Column(array.to_pylist(), source_name=key, kind="encoded" if shape else "tensor")
-                elif array.null_count or (
-                    pa.types.is_nested(field.type) and not pa.types.is_fixed_size_list(field.type)
-                ):
+                elif array.null_count or (pa.types.is_nested(field.type) and not is_list):
                     found[key] = LeftOut("its steps are not of one shape")
                 else:
                     if shape is None and b"shape" in (field.metadata or {}):
                         shape = tuple(map(int, filter(None, field.metadata[b"shape"].split(b","))))
-                    is_list = pa.types.is_fixed_size_list(field.type)
                     values = (array.flatten() if is_list else array).to_numpy(zero_copy_only=False)
                     values = values.reshape(len(array), *((-1,) if shape is None else shape)) if is_list else values
                     found[key] = _tensor_or_camera(values, key)
@@ -166,9 +158,7 @@ class MinariReader(Source):
 def _tensor_or_camera(values: np.ndarray, key: str) -> Column:
     frame = frame_shape(values.shape[1:]) if is_camera(values.shape[1:], values.dtype) else None
     if frame and frame[:2] != values.shape[1:3]:
-        return Column(
-            np.moveaxis(values, 1, 3), kind="frames", source_name=key, conversions="channels moved from first to last"
-        )
+        return Column(np.moveaxis(values, 1, 3), kind="frames", source_name=key, conversions=CHANNELS_MOVED)
     return Column(values, kind="frames" if frame else "tensor", source_name=key)
 
 

@@ -13,7 +13,7 @@ from robo_datasets import limits, progress
 from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.sources import robomimic_file
-from robo_datasets.sources.columns import Counted
+from robo_datasets.sources.columns import NO_ROWS, Counted
 from robo_datasets.sources.io import hdf5
 from robo_datasets.sources.source import EpisodeRef, Source, damage
 from robo_datasets.store.fields import METADATA
@@ -40,7 +40,7 @@ class RobomimicReader(Source):
         episodes: list[EpisodeRef] = []
         survey, others = _Survey(), []
         found = hdf5.find(source)
-        for name, location, mark in progress.bar("Listing", total=len(found), unit="files", over=found):
+        for name, location, mark in progress.bar("Listing", found, unit="files"):
             try:
                 with hdf5.open_file(location) as root:
                     if isinstance(hdf5.get(root, "data"), h5py.Group):
@@ -133,7 +133,7 @@ class RobomimicReader(Source):
             if key == "states" and self._states_vary:
                 columns[key] = LeftOut("its width differs between demos")
             elif not is_step_field and (array.shape or ())[:1] != (rows,):
-                columns[key] = LeftOut("it does not have a row for each step")
+                columns[key] = NO_ROWS
             else:
                 wanted = self.options.wants(field) or field in ("is_first", "is_last")
                 column = hdf5.column(location, array, key=key, wanted=wanted)

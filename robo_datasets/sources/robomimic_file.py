@@ -24,9 +24,9 @@ _NO_SPLIT = re.compile(r"all|\d+_.*|(better|okay|worse)(_.*)?|.*_(train|valid)|.
 def _json_attribute(node: h5py.HLObject, name: str) -> dict[str, Any]:
     """Returns an attribute that holds a JSON object. One that is absent or empty has no entries."""
     text = hdf5.scalar(node, name)
-    content = (
-        files.parse_json(text, where=f"the attribute {name} of {node.name}") if isinstance(text, str) and text else {}
-    )
+    if not (text and isinstance(text, str)):
+        return {}
+    content = files.parse_json(text, where=f"the attribute {name} of {node.name}")
     return content if isinstance(content, dict) else {}
 
 
@@ -41,9 +41,8 @@ def _is_from_libero(data: h5py.Group) -> bool:
 
 def instruction(data: h5py.Group, demo: h5py.Group) -> str | None:
     """Returns the task in words, as LIBERO gives it for a file or RoboCasa for a demo."""
-    text = _json_attribute(data, "problem_info").get("language_instruction") or _json_attribute(demo, "ep_meta").get(
-        "lang"
-    )
+    text = _json_attribute(data, "problem_info").get("language_instruction")
+    text = text or _json_attribute(demo, "ep_meta").get("lang")
     text = " ".join(map(str, text)) if isinstance(text, list) else text
     return text.strip('"') if isinstance(text, str) else None
 

@@ -64,11 +64,8 @@ class RolloutReader(Source):
             raise Error(f"{frames_key!r} in {episode.file} is {list(frames.shape)}, not frames. Save [T, H, W, 3].")
         length = frames.shape[0]
         # ctallec draws 1,000 or 1,001 actions in advance, however long the episode.
-        if (
-            is_shifted
-            and not (timing or self.IS_WORLD_MODELS)
-            and arrays["actions"].shape[:1] < (min(length + 1, 1000),)
-        ):
+        is_guessed = is_shifted and not (timing or self.IS_WORLD_MODELS)
+        if is_guessed and arrays["actions"].shape[:1] < (min(length + 1, 1000),):
             raise Error(
                 f"{episode.file} has the names of ctallec's rollouts, where a frame follows its action, but not their "
                 "surplus of actions. If it is one, build it as `car_racing --source PATH --name NAME`. Otherwise "
@@ -112,9 +109,7 @@ class WorldModelsReader(RolloutReader):
 
 def _read_column(array: npz.NpzArray, frames: npz.NpzArray, *, is_shifted: bool) -> np.ndarray:
     field, length, found = _FIELDS[array.name], frames.shape[0], (*array.shape, 0)[0]
-    has_surplus = (
-        array.name == "actions" and frames.name == "observations"
-    )  # That writer draws a whole episode's actions in advance.
+    has_surplus = (array.name, frames.name) == ("actions", "observations")  # ctallec draws its actions in advance.
     if found < length or (found > length and not has_surplus):
         raise Error(
             f"{array.name!r} in {array.file} has {found} steps but {frames.name!r} has {length}. "

@@ -68,8 +68,7 @@ def render(dataset: Dataset, *, split: str, playing: Sequence[int] | None) -> tu
         "metadataFields": [[field.name, field.describe(), field.doc] for field in facts.metadata_fields],
         "distributions": _distributions(survey, findings),
         "clips": [
-            _clip(dataset, episode, share=1 / len(clips))
-            for episode in progress.bar("Clips", total=len(clips), unit="episodes", over=clips)
+            _clip(dataset, episode, share=1 / len(clips)) for episode in progress.bar("Clips", clips, unit="episodes")
         ],
         "unplotted": _plotted(dataset)[1],
         "notes": _notes(facts),
@@ -102,13 +101,12 @@ def _pick(survey: Survey, findings: Sequence[Finding]) -> list[int]:
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
-    episodes, copies = spelled(finding.episodes), spelled(finding.copies)
     return {
         "kind": finding.kind,
         "text": finding.text,
-        "episodes": episodes,
+        "episodes": spelled(finding.episodes),
         "groups": finding.groups,
-        "copies": copies,
+        "copies": spelled(finding.copies),
     }
 
 

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from robo_datasets import progress
 from robo_datasets.errors import SetupError
+from robo_datasets.export.output import frame_rate
 from robo_datasets.store import roles
 from robo_datasets.store.codecs import images
 from robo_datasets.store.dataset import Dataset
@@ -80,16 +81,14 @@ def contact_sheet(dataset: Dataset, episodes: Sequence[int]) -> Image.Image:
     sheet = Image.new("RGB", (_GAP + _COLUMNS * across, _GAP + sum(strip_heights)), _PAPER)
     pen, top = ImageDraw.Draw(sheet), _GAP
     title_font, font = ImageFont.load_default(13), ImageFont.load_default(11)
-    for (episode, camera), strip_height in progress.bar(
-        "Drawing", total=len(strips), unit="rows", over=zip(strips, strip_heights, strict=True)
-    ):
+    for strip, (episode, camera) in enumerate(progress.bar("Drawing", strips, unit="rows")):
         title = f"{dataset.name}, episode {dataset.episode_indices[episode]} ({dataset.split_of(episode)})"
         pen.text((_GAP, top), f"{title}: {camera.name}", _INK, title_font)
         for number, picture in enumerate(of_camera(dataset, episode, camera, steps[episode], height)):
             x, y = _GAP + number % _COLUMNS * across, top + _LINE + number // _COLUMNS * down
             sheet.paste(Image.fromarray(picture), (x, y))
             pen.text((x, y + height + 2), f"step {steps[episode][number]}", _FAINT, font)
-        top += strip_height
+        top += strip_heights[strip]
     return sheet
 
 
@@ -100,7 +99,7 @@ def write_mp4(
     import av
     from av.video.reformatter import ColorRange, Colorspace
 
-    rate = Fraction(rate_hz).limit_denominator(max(1001, round(100 / rate_hz)))
+    rate = frame_rate(rate_hz)
     options = {"crf": "18", "preset": "veryfast", "g": "30"}
     if bits_per_s:
         options |= {"crf": "24", "maxrate": str(bits_per_s), "bufsize": str(2 * bits_per_s)}

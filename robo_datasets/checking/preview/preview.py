@@ -60,7 +60,7 @@ def _write_video(dataset: Dataset, episodes: Sequence[int], file: Path, suffix: 
     write = pictures.write_gif if suffix == ".gif" else pictures.write_mp4
     with file.open("wb") as stream:
         total = sum(map(len, steps.values()))
-        write(stream, progress.bar("Encoding", total=total, unit="frames", over=frames()), rate_hz=rate_hz / stride)
+        write(stream, progress.bar("Encoding", frames(), total=total, unit="frames"), rate_hz=rate_hz / stride)
     notes = {
         f"No rate is known, so it plays at {rate_hz:g} Hz.": not dataset.manifest.rate_hz,
         f"It shows one step in {stride}: a GIF plays at most {pictures.GIF_MAX_HZ} frames a second.": stride > 1,

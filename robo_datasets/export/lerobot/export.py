@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from robo_datasets.export.lerobot import videos
 from robo_datasets.export.lerobot.features import Feature, features
 from robo_datasets.export.lerobot.folder import Folder
 from robo_datasets.export.lerobot.statistics import Statistics, has_statistics, measured_frames
-from robo_datasets.export.output import episodes_with_steps, writing_folder
+from robo_datasets.export.output import episodes_with_steps, frame_rate, writing_folder
 from robo_datasets.selection import EpisodeChoice
 from robo_datasets.store import roles
 from robo_datasets.store.dataset import Dataset
@@ -51,8 +50,8 @@ class _Export:
     def __init__(self, dataset: Dataset, episodes: list[int], version: str) -> None:
         self.dataset, self.episodes, self.version = dataset, episodes, version
         self.lengths: list[int] = dataset.lengths[episodes].tolist()
-        self.rate_hz = rate_hz = roles.playback_hz(dataset)
-        self.rate = Fraction(rate_hz).limit_denominator(max(1001, round(100 / rate_hz)))
+        self.rate_hz = roles.playback_hz(dataset)
+        self.rate = frame_rate(self.rate_hz)
         self.instruction = roles.instruction_field(dataset)
         self.features = features(dataset, [field for field in dataset.fields.values() if not self._is_implied(field)])
         self.cameras = {

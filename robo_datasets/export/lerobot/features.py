@@ -34,7 +34,7 @@ class Feature:
 
     @property
     def dtype(self) -> str:
-        """ "video" for pictures, "image" for depth, which a video would spoil, or else the type of the values."""
+        """Is "video" for pictures, "image" for depth, which a video would spoil, or else the type of the values."""
         field = self.field
         if roles.is_camera(field):
             channels = math.prod(field.shape[2:])
@@ -56,13 +56,11 @@ class Feature:
 
     def entry(self) -> dict[str, Any]:
         names = ("height", "width", "channels") if self.is_picture else self.field.names
+        entry = {"dtype": self.dtype, "shape": self.shape, "names": names}
+        if self.dtype != "image":
+            return entry
         unit = re.fullmatch(r"Depth in (mm?)\.", self.field.doc)  # As LeRobot's reader words it.
-        info = (
-            {"info": {"is_depth_map": True, **({"depth_unit": unit[1]} if unit else {})}}
-            if self.dtype == "image"
-            else {}
-        )
-        return {"dtype": self.dtype, "shape": self.shape, "names": names, **info}
+        return {**entry, "info": {"is_depth_map": True, **({"depth_unit": unit[1]} if unit else {})}}
 
     def read(self, dataset: Dataset, episode: int, start: int, stop: int) -> np.ndarray:
         columns = dataset.read_many([(episode, part.name, start, stop) for part in self.parts])

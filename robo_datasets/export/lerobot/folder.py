@@ -11,20 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from robo_datasets.export.lerobot import videos
+from robo_datasets.sources.lerobot.info import V2_PATHS, V3_PATHS
 
 CHUNK_FILES = 1000
 DATA_FILE_MB, VIDEO_FILE_MB = 100, 200
 _HELD_EPISODES = 256
-_PATHS = {
-    "3.0": (
-        "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
-        "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
-    ),
-    "2.1": (
-        "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
-        "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
-    ),
-}
+_PATHS = {"3.0": V3_PATHS, "2.1": V2_PATHS}
 
 
 class _TableFile:
@@ -155,9 +147,9 @@ class Folder(contextlib.ExitStack):
 
 def _task_table(tasks: Sequence[str]) -> pa.Table:
     """LeRobot reads it with pandas, and looks for the text in the index."""
-    pandas = {"index_columns": ["task"], "column_indexes": []}
-    pandas["columns"] = [
-        {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": stored, "metadata": None}  # type: ignore[misc]
+    columns = [
+        {"name": name, "field_name": name, "pandas_type": kind, "numpy_type": stored, "metadata": None}
         for name, kind, stored in (("task_index", "int64", "int64"), ("task", "unicode", "object"))
     ]
+    pandas = {"index_columns": ["task"], "column_indexes": [], "columns": columns}
     return pa.table({"task_index": range(len(tasks)), "task": tasks}, metadata={"pandas": json.dumps(pandas)})

@@ -17,7 +17,7 @@ from robo_datasets import files, limits
 from robo_datasets.editing.columns import frame_shape, is_camera
 from robo_datasets.editing.episode import Column, LeftOut
 from robo_datasets.errors import Error, SetupError
-from robo_datasets.sources.columns import Counted
+from robo_datasets.sources.columns import CHANNELS_MOVED, Counted
 from robo_datasets.sources.source import damage
 from robo_datasets.store.codecs import images
 
@@ -212,7 +212,7 @@ def column(location: str, array: h5py.Dataset, *, key: str, wanted: bool, padded
         limits.check_frame(name, frame)
         _check_frames_written(array)
         channels_first = frame[:2] != shape[1:3]
-        moved = ["channels moved from first to last"] if channels_first else []
+        moved = [CHANNELS_MOVED] if channels_first else []
         frames = Counted(shape[0], lambda: _frames(location, name, channels_first))
         return Column(frames, kind="frames", source_name=key, conversions=moved)
     if not is_text and dtype.kind not in "biuf":

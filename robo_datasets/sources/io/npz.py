@@ -15,7 +15,7 @@ from upath import UPath
 from robo_datasets import files, limits
 from robo_datasets.editing.episode import Column
 from robo_datasets.errors import Error
-from robo_datasets.sources.columns import Counted, picture_shape
+from robo_datasets.sources.columns import CHANNELS_MOVED, Counted, picture_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +89,7 @@ def camera(array: NpzArray, rows: Callable[[], Iterable[np.ndarray]], length: in
     if frame[:2] == array.shape[1:3]:
         return Column(Counted(length, rows), kind="frames", source_name=array.name)
     moved = Counted(length, lambda: (np.stack(list(row), axis=2) for row in rows()))
-    return Column(moved, kind="frames", source_name=array.name, conversions="channels moved from first to last")
+    return Column(moved, kind="frames", source_name=array.name, conversions=CHANNELS_MOVED)
 
 
 def _read_header(stream: IO[bytes], *, where: str) -> tuple[tuple[int, ...], bool, np.dtype]:

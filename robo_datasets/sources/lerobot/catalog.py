@@ -23,7 +23,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 _Seconds = Annotated[float, msgspec.Meta(gt=-1e12, lt=1e12)]
 _CLIP_COLUMNS = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
 _OWN_KEYS = re.compile(
-    r"episode_index|length|tasks|dataset_(from|to)_index|" r"(stats|data|videos|meta/episodes)(/.*)?|__index_level_0__|"
+    r"episode_index|length|tasks|dataset_(from|to)_index|(stats|data|videos|meta/episodes)(/.*)?|__index_level_0__|"
 )
 
 
@@ -71,6 +71,7 @@ class _Task(msgspec.Struct):
 
 def read_tasks(repository: Repository, present: Collection[str]) -> dict[int, str | None]:
     """Returns each task's text by its number, which need not be its row. A dataset may have no table."""
+    records: Iterator[tuple[str, Any]]
     if (path := "meta/tasks.parquet") in present:
         table = Parquet(repository.open(path), where=repository.where(path))
         # pandas writes its index, which holds the text, under a made-up name if it has none.
@@ -80,7 +81,7 @@ def read_tasks(repository: Repository, present: Collection[str]) -> dict[int, st
         text = texts[0]
         records = ((table.where, row | {"task": row.get(text)}) for row in table.records(["task_index", text]))
     elif (path := "meta/tasks.jsonl") in present:
-        records = (record for record in _json_lines(repository, path))
+        records = _json_lines(repository, path)
     else:
         return {}
     tasks: dict[int, str | None] = {}

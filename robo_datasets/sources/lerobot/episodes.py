@@ -12,7 +12,7 @@ from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, counted, listed
 from robo_datasets.options import Options
 from robo_datasets.retries import PerThread
-from robo_datasets.sources.columns import measured_rate, rates_differ
+from robo_datasets.sources.columns import measured_rate, rates_differ, with_warnings
 from robo_datasets.sources.io.parquet import Parquet, is_text, leaf_type
 from robo_datasets.sources.io.video import Video
 from robo_datasets.sources.lerobot import cameras, clips
@@ -48,7 +48,8 @@ class EpisodeReader:
             feature = self.info.features.get(key, Feature())
             if not self.options.wants(field):
                 found[field] = Column((), source_name=key)  # Never read: it only shows what could be asked for.
-            elif key in self.videos:
+                continue
+            if key in self.videos:
                 found[field] = self._camera(key, field, parts.clips[self.videos.index(key)], len(rows))
             elif key in table.types:
                 found[field] = _row_column(table, rows, key, feature)
@@ -56,7 +57,7 @@ class EpisodeReader:
                 raise Error(f"{table.where} lacks the declared camera {field!r}. Leave it out with --fields.")
             else:
                 found[field] = LeftOut("info.json declares it, but the rows do not hold it")
-            found[field] = self._described(found[field], feature) if self.options.wants(field) else found[field]
+            found[field] = self._described(found[field], feature)
         for name, value in parts.extras.items():
             found[METADATA + name] = Column(value, conversions=self.changes.get(name, ()))
         if not self.options.wants(INSTRUCTION):
@@ -65,7 +66,7 @@ class EpisodeReader:
             found[INSTRUCTION] = instruction
         elif "task_index" in found:
             found["task_index"] = LeftOut(f"the metadata gives it no text, so there is no {INSTRUCTION}")
-        return self._with_warnings(found, warnings + disorder)
+        return with_warnings(found, warnings + disorder, self.options)
 
     def _rows(self, parts: Parts, episode: int, length: int | None) -> tuple[Parquet, np.ndarray, list[str]]:
         """In a shared file, rows go by their own `episode_index`: the metadata's offsets span all the files."""
@@ -102,24 +103,13 @@ class EpisodeReader:
         if isinstance(column, LeftOut):
             return column
         if feature.dtype != "video" and (unit := cameras.depth_unit(feature)):
-            said = [
-                *column.conversions,
-                f"depth is kept in {unit}, as info.json gives it; a depth video would be in mm",
-            ]
-            return dataclasses.replace(column, doc=f"Depth in {unit}.", conversions=said)
+            said = f"depth is kept in {unit}, as info.json gives it; a depth video would be in mm"
+            return dataclasses.replace(column, doc=f"Depth in {unit}.", conversions=[*column.conversions, said])
         is_clock = column.source_name == "timestamp" and isinstance(column.values, np.ndarray)
         if is_clock and rates_differ(rate := measured_rate(column.values), self.info.fps):
             warning = f"it runs at {rate:g} Hz, but info.json says {self.info.fps:g}; --source-rate sets the rate"
             return dataclasses.replace(column, warnings=[warning])
         return column
-
-    def _with_warnings(self, found: dict[str, Any], warnings: list[str]) -> Episode:
-        """Hangs warnings about the rows as a whole on one column that is built, the action if possible."""
-        built = [field for field, column in found.items() if isinstance(column, Column) and self.options.wants(field)]
-        if warnings and built:
-            field = "action" if "action" in built else built[0]
-            found[field] = dataclasses.replace(found[field], warnings=[*found[field].warnings, *warnings])
-        return found
 
     def _open(self, slot: str | None, path: str, kind: Callable[..., T]) -> T:
         latest = vars(self._open_files).setdefault("latest", {})

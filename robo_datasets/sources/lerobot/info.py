@@ -24,12 +24,12 @@ BOOKKEEPING = {
 _ALIASES = {"actions": "action", "state": "observation/state", "next.reward": "reward"}
 _RESERVED = (INSTRUCTION, "is_first", "is_last", "observation", "episode_metadata")
 _OBSERVATION = re.compile(r"observations?\.(?:images\.)?(.+)")
-# LeRobot's own places for rows and videos, for an info.json that names none.
-_V2_PATHS = (
+# LeRobot's own places for rows and videos: an export's, and those of an info.json that names none.
+V2_PATHS = (
     "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
     "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
 )
-_V3_PATHS = (
+V3_PATHS = (
     "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet",
     "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
 )
@@ -121,7 +121,7 @@ def read_info(repository: Repository) -> Info:
         raise Error(f"{where} has codebase_version {version!r}. Convert it with LeRobot to v2.0, v2.1 or v3.0.")
     info = convert(found, Info, where=where)
     limits.check(f"features in {where}", len(info.features), limits.FIELDS)
-    data_path, video_path = _V3_PATHS if info.shares_files else _V2_PATHS
+    data_path, video_path = V3_PATHS if info.shares_files else V2_PATHS
     info.data_path = _template(info.data_path or data_path, where=f"data_path in {where}")
     if info.videos:
         info.video_path = _template(info.video_path or video_path, where=f"video_path in {where}")

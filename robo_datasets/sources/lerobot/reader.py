@@ -23,7 +23,7 @@ from robo_datasets import files
 from robo_datasets.editing.episode import Episode
 from robo_datasets.errors import Error, listed
 from robo_datasets.selection import EpisodeRanges
-from robo_datasets.sources.columns import has_room_for
+from robo_datasets.sources.columns import digest, has_room_for
 from robo_datasets.sources.lerobot.info import INSTRUCTION, PATH, Info, read_info
 from robo_datasets.sources.lerobot.repository import Folder, Repository
 from robo_datasets.sources.source import EpisodeRef, Source
@@ -63,14 +63,10 @@ class LeRobotReader(Source):
         tasks = catalog.read_tasks(repository, present) if self.options.wants(INSTRUCTION) else {}
         entries, further = catalog.read_entries(repository, info, present, videos, self.facts.notes)
         self.facts.notes += _unclaimed(entries, present, info)
-        units = {
-            f: unit
-            for key, f in fields.items()
-            if self.options.wants(f) and (unit := cameras.depth_unit(info.features[key]))
-        }
-        if units:
-            each = ", ".join(f"{unit} in {field}" for field, unit in units.items())
-            self.facts.conventions["depth_unit"] = each if len({*units.values()}) > 1 else min(units.values())
+        units = {field: cameras.depth_unit(info.features[key]) for key, field in fields.items()}
+        if depths := {field: unit for field, unit in units.items() if unit and self.options.wants(field)}:
+            each = ", ".join(f"{unit} in {field}" for field, unit in depths.items())
+            self.facts.conventions["depth_unit"] = each if len({*depths.values()}) > 1 else min(depths.values())
         found = list(catalog.as_metadata(further, [entry.episode for entry in entries]))
         extras = {name: values for name, values, _ in found}
         sides = extras.pop("split", None) if extras.keys() >= _EXPORTED else None
@@ -118,7 +114,7 @@ def _references(
 
     Its own fingerprint leaves out the tasks that its entry does not name. `extras` and `sides` follow `entries`.
     """
-    layout = _digest(info.fps, info.features)
+    layout = digest((info.fps, info.features))
     numbers = collections.defaultdict(list)
     for number, text in sorted(tasks.items()):
         numbers[text].append(number)
@@ -132,23 +128,19 @@ def _references(
         said = {name: values[position] for name, values in extras.items()}
         marks += [repr(said)] if said else []
         own_tasks = [numbers.get(text) for text in parts.tasks]
-        own = _digest(layout, own_tasks if own_tasks and all(own_tasks) else shared, length, parts, marks)
+        own = digest((layout, own_tasks if own_tasks and all(own_tasks) else shared, length, parts, marks))
         found.append(
             EpisodeRef(
                 id=f"episode_{episode:06d}",
                 location=parts._replace(extras=said, own_fingerprint=own),
                 split=sides[position] if sides else next((name for name, span in splits if episode in span), None),
                 steps=length,
-                fingerprint=_digest(shared, length, parts, marks),
+                fingerprint=digest((shared, length, parts, marks)),
                 index=episode,
                 error=error or missing.get(episode),
             )
         )
     return found
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def _unclaimed(entries: "Sequence[Entry]", present: Mapping[str, str], info: Info) -> list[str]:
