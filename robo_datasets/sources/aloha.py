@@ -49,7 +49,7 @@ class AlohaReader(Source):
             self.facts.notes.append(
                 f"The files state no rate, so ALOHA's {_USUAL_HZ:g} Hz is assumed. State another with --source-rate."
             )
-        self.facts.rate_hz = rate or _USUAL_HZ
+        self.facts.rate_hz = rate or self.options.source_rate or _USUAL_HZ
         self.facts.conventions["action_kind"] = "absolute"
         return [EpisodeRef(name, location, fingerprint=mark) for name, location, mark in found]
 
