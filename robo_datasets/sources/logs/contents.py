@@ -152,7 +152,7 @@ class Contents:
             return [Found(part, self._frames(part, names), file=posixpath.dirname(names[0]), named_times=named)]
         if name := self._one(part, self.tables):
             table = self.table(name)
-            clock = [*times.candidates(table), *(self.column(column)[1] for column in self._clocks)]
+            clock = times.clock_columns(table, [self.column(column)[1] for column in self._clocks])
             columns = [table.find(each) for each in table.columns if table.is_numeric(each) and each not in clock]
             if not columns:
                 raise Error(f"{self._files[name]} has no column of numbers. Choose one of {listed(table.columns)}.")

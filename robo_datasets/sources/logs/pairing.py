@@ -202,7 +202,7 @@ class Folder:
                 timed = self._table_times(table)
             except Error:
                 timed = None  # The proposed command names the clock.
-            rate, clock = rate_of(timed[0]) if timed else None, times.candidates(table)
+            rate, clock = rate_of(timed[0]) if timed else None, times.clock_columns(table)
             for column in table.columns:
                 stream, first = f"{name}.{column}", table.first(column)
                 if first.lower().endswith(IMAGES):

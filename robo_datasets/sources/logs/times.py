@@ -71,6 +71,12 @@ def candidates(table: Table) -> list[str]:
     return plain if len(plain) == 1 else found
 
 
+def clock_columns(table: Table, named: Sequence[str] = ()) -> list[str]:
+    """Returns the columns that are no data: the `candidates`, those `named` as clocks, and their nanoseconds."""
+    whole = [*candidates(table), *named]
+    return [*whole, *filter(None, (_fraction_of(table, column) for column in whole))]
+
+
 def of_table(table: Table, column: str | None, unit: str | None) -> tuple[np.ndarray, str] | None:
     """Returns the rows' times and what to call them, or None if no column looks like a time."""
     if column is None:

@@ -242,3 +242,13 @@ def test_other_image_files_give_their_colours_and_their_own_depth_levels(tmp_pat
     [episode] = build(folder, tmp_path / "out", streams).episodes
     np.testing.assert_array_equal(episode["observation/colour"], [colour] * 2)
     np.testing.assert_array_equal(episode["observation/depth"], [depth] * 2)
+
+
+def test_neither_half_of_a_clock_joins_a_whole_table(tmp_path, cli):
+    folder = counted(
+        tmp_path / "run", range(4), "stamp.sec,stamp.nanosec,x,y", [(7, n * 10**8, n, -n) for n in range(4)]
+    )
+    result = build(folder, tmp_path / "out", {"observation/image": "img", "observation/state": "log.csv"})
+    assert result.names["observation/state"] == ["x", "y"]
+    output = cli("build", folder, "--name", "x", "--dry-run", "--data-dir", tmp_path / "out").output
+    assert "observation/state=log.csv.x,log.csv.y" in output
