@@ -87,6 +87,8 @@ def openx_mix(
     for row, width in zip(rows, widths, strict=True):
         own = _cameras(row, data_dir)
         stored = {field: name for name in chosen if (field := own.get(name, name))}
+        if not stored:
+            raise rd.Error(f"{row.name} has none of {', '.join(chosen)}. Add {ACTION!r} to `fields`, or leave it out.")
         windows = rd.windows(
             f"openx/{row.name}",
             split,

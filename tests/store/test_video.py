@@ -185,3 +185,15 @@ def test_format_2_opens():
     records = toy.read_with_tfds(folder)
     assert len(records) > 2 and rd.verify(folder).steps == 14
     np.testing.assert_array_equal(np.concatenate([record[CAMERA] for record in records]), [*encoded, *copied])
+
+
+def test_encoded_bytes_do_not_depend_on_what_memory_held_before(run):
+    program = """
+import numpy as np, zlib
+from robo_datasets.store.codecs import ffmpeg
+noise = np.random.default_rng(0).integers(0, 256, (12, 224, 224, 3), dtype=np.uint8)
+frames = [np.roll(noise[0] // 4, step, 1) + noise[step] // 16 for step in range(12)]
+print([zlib.crc32(packet.data) for step in ffmpeg.encode(frames) for packet in step.packets])
+"""
+    fills = ({"MALLOC_PERTURB_": fill} for fill in "12")  # glibc fills new memory by this.
+    assert len({run("python", "-c", program, env=env).stdout for env in fills}) == 1

@@ -200,6 +200,7 @@ def _encoder(av: Any, height: int, width: int, crf: int, keyframe_interval: int)
         "preset": "veryfast",
         "tune": "fastdecode",
         "flags": "+global_header",
-        "x264-params": f"keyint={keyframe_interval}:scenecut=0:bframes=0",
+        # Unless independent of the CPU, x264's AVX-512 code reads memory that it never wrote, and the bytes vary.
+        "x264-params": f"keyint={keyframe_interval}:scenecut=0:bframes=0:cpu-independent=1",
     }
     return encoder
