@@ -2,6 +2,7 @@ import io
 import shlex
 
 import av
+import imagecodecs
 import log_files as logs
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from log_files import MS, START, assert_equal, build, expected
 from PIL import Image
 
 import robo_datasets as rd
+from robo_datasets.sources.io import image_files
 from robo_datasets.sources.logs import times
 
 FRAMES = [logs.jpeg(number) for number in range(12)]
@@ -252,3 +254,10 @@ def test_neither_half_of_a_clock_joins_a_whole_table(tmp_path, cli):
     assert result.names["observation/state"] == ["x", "y"]
     output = cli("build", folder, "--name", "x", "--dry-run", "--data-dir", tmp_path / "out").output
     assert "observation/state=log.csv.x,log.csv.y" in output
+
+
+def test_colours_of_16_bits_are_never_cut_to_8():
+    deep = np.full((4, 6, 3), 1000, np.uint16)
+    for data in (imagecodecs.tiff_encode(deep), b"P6 6 4 65535\n" + deep.astype(">u2").tobytes()):
+        with pytest.raises(rd.Error, match="over 8 bits"):
+            image_files.pixels(bytes(data))
