@@ -107,6 +107,12 @@ def _share(value: Any) -> float:
     return float(value)
 
 
+def _truth(value: Any) -> bool:
+    if value not in (True, False):  # Any text would count as true, "false" too.
+        raise ValueError("Give True or False.")
+    return bool(value)
+
+
 def _held_out_name(name: str) -> str:
     if name == "train":
         raise ValueError("To hold nothing out, give --eval-fraction 0.")
@@ -132,7 +138,7 @@ def _option(text: str, metavar: str | None = None, parse: Any = str, default: An
 
 
 def _switch(text: str) -> Any:
-    return _option(text, parse=bool, default=False, is_flag=True)
+    return _option(text, parse=_truth, default=False, is_flag=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

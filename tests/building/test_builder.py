@@ -261,3 +261,8 @@ def test_other_libraries_arrays_and_wrapped_text(tmp_path):
     assert {("action", "from a table"), ("observation/image", "raw pixels stored as PNG")} <= set(
         notes(folder, "conversion")
     )
+
+
+def test_text_is_not_taken_for_a_switch_that_is_on(tmp_path):
+    with pytest.raises(rd.Error, match="skip_bad is 'false'. Give True or False"):
+        toy.build(tmp_path, [toy.episode(2)], skip_bad="false")
