@@ -50,7 +50,7 @@ def write_rlds(folder, features, splits):
     return folder
 
 
-def write_simple_rlds(folder, lengths, *, seed=0, image=None):
+def write_simple_rlds(folder, lengths, *, seed=0):
     """Writes episodes of the lengths in {split: [[steps, ...] for each shard]}. Returns their columns, in order."""
     rng = np.random.default_rng(seed)
     columns = []
@@ -65,7 +65,7 @@ def write_simple_rlds(folder, lengths, *, seed=0, image=None):
         return {"steps": rows, "episode_metadata": {"episode_id": 100 + len(columns)}}
 
     step = {
-        "observation": {"image": image or tfds.features.Image(shape=(6, 8, 3))},
+        "observation": {"image": tfds.features.Image(shape=(6, 8, 3))},
         "action": tfds.features.Tensor(shape=(2,), dtype=np.float32),
     }
     features = {"steps": tfds.features.Dataset(step), "episode_metadata": {"episode_id": np.int32}}

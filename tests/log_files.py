@@ -27,9 +27,9 @@ KINDS = [
 _PROTOBUF = {"CompressedImage": "test.Picture", "JointState": "test.Joints", "Float64MultiArray": "test.Command"}
 
 
-def jpeg(number, size=(16, 24)):
+def jpeg(number):
     file = io.BytesIO()
-    Image.fromarray(np.random.default_rng(number).integers(0, 256, (*size, 3), np.uint8)).save(file, "jpeg")
+    Image.fromarray(np.random.default_rng(number).integers(0, 256, (16, 24, 3), np.uint8)).save(file, "jpeg")
     return file.getvalue()
 
 

@@ -24,8 +24,8 @@ def pusht_arrays(steps, *, seed=0, dtype=np.float32, side=8):
     return {"img": rng.integers(0, 256, (steps, side, side, 3)).astype(dtype), **arrays}
 
 
-def write_pusht(path, lengths=(5, 1, 7), *, seed=0, **options):
-    arrays = pusht_arrays(sum(lengths), seed=seed)
+def write_pusht(path, lengths=(5, 1, 7), **options):
+    arrays = pusht_arrays(sum(lengths))
     write_zarr(path, arrays, lengths, **options)
     return arrays
 

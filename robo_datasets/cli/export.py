@@ -1,6 +1,5 @@
 """`robo-datasets export`."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -23,11 +22,10 @@ def _format(name: str, output: str, output_help: str, *, split: Any = options.sp
     )
 
 
-def _export(module: str, name: str, output: str, data_dir: str | None, **given: Any) -> None:
-    """Runs the `export_MODULE` of that module, and prints the lines that it returns."""
+def _export(export: Callable[..., list[str]], name: str, output: str, data_dir: str | None, **given: Any) -> None:
+    """Runs an export, and prints the lines that it returns."""
     from robo_datasets.store.dataset import Dataset
 
-    export = getattr(importlib.import_module(f"robo_datasets.export.{module}"), f"export_{module}")
     click.echo("\n  ".join(export(Dataset(name, data_dir), output, **given)))
 
 
@@ -35,13 +33,17 @@ def _export(module: str, name: str, output: str, data_dir: str | None, **given: 
 @click.option("--version", type=click.Choice(["3.0", "2.1"]), default="3.0", show_default=True, help="Of the format.")
 def lerobot(**given: Any) -> None:
     """Writes a LeRobot dataset, with the cameras as MP4."""
-    _export("lerobot", **given)
+    from robo_datasets.export.lerobot.export import export_lerobot
+
+    _export(export_lerobot, **given)
 
 
 @_format("robomimic", "FILE.hdf5", "The file to write.")
 def robomimic(**given: Any) -> None:
     """Writes an HDF5 file that robomimic trains on."""
-    _export("robomimic", **given)
+    from robo_datasets.export.robomimic import export_robomimic
+
+    _export(export_robomimic, **given)
 
 
 @_format("rerun", "DIR", "A folder, which several datasets may share.")
@@ -60,7 +62,9 @@ def rerun(**given: Any) -> None:
 )
 def series(**given: Any) -> None:
     """Writes the World Models series.npz, from a dataset of latents."""
-    _export("series", **given)
+    from robo_datasets.export.series import export_series
+
+    _export(export_series, **given)
 
 
 @_format(
@@ -71,4 +75,6 @@ def series(**given: Any) -> None:
 )
 def norm_stats(**given: Any) -> None:
     """Writes openpi's norm_stats.json, from the stored state and action."""
-    _export("norm_stats", **given)
+    from robo_datasets.export.norm_stats import export_norm_stats
+
+    _export(export_norm_stats, **given)
