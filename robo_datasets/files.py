@@ -19,7 +19,6 @@ from upath.implementations.cloud import CloudPath
 
 from robo_datasets import limits, scratch
 from robo_datasets.errors import Error, SetupError, import_extra
-from robo_datasets.retries import is_passing as is_passing
 from robo_datasets.retries import retried as retried
 
 Location = str | os.PathLike[str] | UPath

@@ -1,7 +1,6 @@
 """Diffusion Policy's replay buffer: time-major zarr arrays under `data/`, cut by `meta/episode_ends`."""
 
 import functools
-import hashlib
 import math
 import re
 from collections.abc import Iterator
@@ -15,10 +14,10 @@ from robo_datasets.editing.columns import frame_shape, is_camera
 from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.editing.frames import Runs
 from robo_datasets.errors import Error, SetupError, listed
-from robo_datasets.sources.columns import picture_shape
+from robo_datasets.sources.columns import digest, picture_shape
 from robo_datasets.sources.io.npz import open_zip
 from robo_datasets.sources.io.zarr_array import METADATA_FILES, Tree, ZarrArray
-from robo_datasets.sources.source import EpisodeRef, Source
+from robo_datasets.sources.source import EpisodeRef, Source, damage
 
 _ENDS = "meta/episode_ends"
 _CONVERTED_BYTES = 2 << 20
@@ -65,15 +64,14 @@ class ReplayBufferReader(Source):
         self._own: dict[tuple[Any, ...], str] = {}
         for number, (start, stop) in enumerate(zip(bounds[:-1].tolist(), bounds[1:].tolist(), strict=True)):
             findings = [next(survey) for survey in surveys]
-            own = repr((start, stop, [mark for _, mark, _ in findings]))
-            self._own[start, stop] = hashlib.sha256(own.encode()).hexdigest()[:32]
+            self._own[start, stop] = digest((start, stop, [mark for _, mark, _ in findings]))
             empty = f"{tree}/{_ENDS} gives it no steps. Remove it from the source." if start == stop else None
             episodes.append(
                 EpisodeRef(
                     id=f"episode_{number}",
                     location=(str(tree), start, stop),
                     steps=stop - start,
-                    fingerprint=hashlib.sha256(repr([mark for mark, _, _ in findings]).encode()).hexdigest()[:32],
+                    fingerprint=digest([mark for mark, _, _ in findings]),
                     error=empty or next((error for _, _, error in findings if error), None),
                 )
             )
@@ -198,7 +196,8 @@ def _zipped(source: UPath) -> list[Tree]:
             files.check_link(source, file)
             with open_zip(file) as archive:
                 names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
-        except Error:
+        except Error as error:
+            damage(error)
             if file == source or file.name.lower().endswith(".zarr.zip"):
                 raise
             continue  # It may be any archive that lies beside the recording.

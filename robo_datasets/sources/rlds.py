@@ -1,7 +1,6 @@
 """Reads RLDS folders, ours or anyone's, with no need of TensorFlow. Images are passed on as they are encoded."""
 
 import collections
-import hashlib
 import http.client
 import io
 import urllib.parse
@@ -18,7 +17,7 @@ from robo_datasets import files, limits, progress
 from robo_datasets.editing.episode import Column, Episode, LeftOut
 from robo_datasets.errors import Error, SetupError, counted
 from robo_datasets.retries import PerThread, http_status
-from robo_datasets.sources.columns import has_room_for
+from robo_datasets.sources.columns import digest, has_room_for
 from robo_datasets.sources.io.downloads import Downloads
 from robo_datasets.sources.source import EpisodeRef, Source
 from robo_datasets.store import records, tfds_folder, wire
@@ -51,7 +50,7 @@ class RldsReader(Source):
             folder, documents = source, [_document(source / name) for name in (DATASET_INFO, FEATURES)]
             info = tfds_folder.parse_info(documents[0], source / DATASET_INFO)
             self._spec = tfds_folder.parse_spec(documents[1], source / FEATURES)
-            marks = dict.fromkeys(info.shards, hashlib.sha256(repr(documents).encode()).hexdigest()[:32])
+            marks = dict.fromkeys(info.shards, digest(documents))
         else:
             folder = tfds_folder.find(source)
             info, self._spec = tfds_folder.read_info(folder), tfds_folder.read_spec(folder)

@@ -230,6 +230,8 @@ def test_rate_refuses_deltas(tmp_path, name):
     episode = {IMAGE: counting(4)[IMAGE], name: rd.Column(np.ones((4, 2)), names=["dx", "dy"])}
     with pytest.raises(rd.Error, match=f"which are deltas: '{name}' is described as 'dx'"):
         toy.build(tmp_path, [episode], rate=5)
+    with pytest.raises(rd.Error, match="which are deltas"):
+        toy.build(tmp_path, [{IMAGE: episode[IMAGE], "command": episode[name]}], rate=5, rename={"command": name})
 
 
 def test_trim_idle_cuts_the_still_ends_and_says_what_went_with_them(tmp_path):

@@ -189,20 +189,23 @@ class Reading:
         )
         for name, feature in declared.items():
             columns |= self._as_declared(name, feature, columns)
-        if self._resamples and (sign := transforms.sign_of_deltas(columns, self.source.facts.conventions)):
-            raise SetupError(
-                f"--rate would falsify the actions of {self.name}, which are deltas: {sign}. Add them up over each "
-                "new step with --transform, or skip steps while loading."
-            )
         self.source_fields, length = [*columns], steps_in(columns)
         identity = {METADATA + "episode_id": episode_id, METADATA + "episode_index": index}
         for edit in self._edits:
+            self._refuse_deltas(columns)  # Before each, since an edit may rename a field to or from an action.
             if (columns := transforms.apply(edit, columns, identity)) is None:
                 return LeftOut("dropped, as nothing moves" if edit.name == "--trim-idle" else f"dropped by {edit.name}")
         edits_steps = any(not getattr(each.function, "keeps_steps", False) for each in self.options.transform or ())
         if edits_steps or self._resamples or steps_in(columns) != length:  # The flags follow the steps that remain.
             columns = {name: column for name, column in columns.items() if name not in (each.name for each in FLAGS)}
         return dict(columns)
+
+    def _refuse_deltas(self, columns: Columns) -> None:
+        if self._resamples and (sign := transforms.sign_of_deltas(columns, self.source.facts.conventions)):
+            raise SetupError(
+                f"--rate would falsify the actions of {self.name}, which are deltas: {sign}. In its place, add them up "
+                "with --transform and state the new rate with --source-rate, or skip steps while loading."
+            )
 
     def _as_declared(self, name: str, feature: Any, columns: Columns) -> Columns:
         """Checks a column against its declared feature, and gives it that feature's words."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from robo_datasets import limits
 from robo_datasets.building.convert.notes import Remarks
-from robo_datasets.editing.columns import frame_shape
+from robo_datasets.editing.columns import frame_shape, is_bytes_over_255
 from robo_datasets.errors import Error
 from robo_datasets.store.fields import METADATA, TEXT, Field
 
@@ -118,8 +118,7 @@ def _blurs_times(values: np.ndarray) -> bool:
 def _holds_pixels(step: np.ndarray) -> bool:
     if frame_shape(step.shape) is None or step.size < 64 or not 0 <= step.min() < step.max() <= 1:
         return False
-    levels = step * np.float32(255)
-    return bool((np.abs(levels - np.rint(levels)) < 0.1).all())
+    return is_bytes_over_255(step)
 
 
 def _as_text(name: str, item: object) -> str:

@@ -19,6 +19,7 @@ from robo_datasets.errors import Error, SetupError
 from robo_datasets.retries import PerThread
 from robo_datasets.sources.io import zarr_codecs
 from robo_datasets.sources.io.npz import open_zip, zip_faults
+from robo_datasets.sources.source import damage
 
 METADATA_FILES = (".zarray", "zarr.json")
 
@@ -157,8 +158,7 @@ class ZarrArray:
             for slab in self.slabs(start, stop):
                 digest.update(slab.tobytes() if slab.dtype.kind in "biuf" else repr(slab.tolist()).encode())
         except Error as error:
-            if files.is_passing(error):
-                raise
+            damage(error)
             return None  # Reading the episode will say why.
         return digest.hexdigest()
 

@@ -80,8 +80,8 @@ def encode_png(frame: np.ndarray) -> bytes:
     return bytes(imagecodecs.png_encode(frame.view(np.uint8) if frame.dtype == np.float32 else frame, level=3))
 
 
-def encode_jpeg(frame: np.ndarray, *, quality: int = JPEG_QUALITY) -> bytes:
-    return bytes(imagecodecs.jpeg8_encode(_packed(frame), level=quality))
+def encode_jpeg(frame: np.ndarray) -> bytes:
+    return bytes(imagecodecs.jpeg8_encode(_packed(frame), level=JPEG_QUALITY))
 
 
 def _packed(frame: np.ndarray) -> np.ndarray:
