@@ -75,11 +75,11 @@ def reading_features(bench: Bench) -> None:
 
 
 def windows(folder: str, file: str | None) -> Figures:
-    """Times two epochs of a global shuffle, from the dataset or as the same reads from the raw array in `file`."""
+    """Times eight epochs of a global shuffle, from the dataset or as the same reads from the raw array in `file`."""
 
     def batches(field: str) -> Any:
         chosen = rd.windows(folder, split="all", length=WINDOW_STEPS, fields=[field])
-        return rd.batches(chosen, BATCH_WINDOWS, seed=0, epochs=2, memory_budget=0)
+        return rd.batches(chosen, BATCH_WINDOWS, seed=0, epochs=8, memory_budget=0)
 
     dataset = Dataset(folder)
     firsts = [batch["episode_index"] * dataset.lengths[0] + batch["step_index"] for batch in batches("is_first")]

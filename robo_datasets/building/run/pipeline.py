@@ -102,11 +102,15 @@ def _run_locally(
         with contextlib.suppress(RuntimeError):  # The pool is broken, as an outcome will tell, or Ctrl-C closed it.
             for number, element in enumerate(elements):
                 outcomes.append(pool.submit(_attempt, job, number, element, signals))
+
+    def work() -> None:
+        """Beam only hands the elements out, so that its own slow ending passes while they run."""
+        dispatch() if is_brief else _run_beam(run)
         concurrent.futures.wait(outcomes)
 
     _dispatchers[run] = dispatch
     try:
-        running = cluster.in_thread(dispatch if is_brief else lambda: _run_beam(run))
+        running = cluster.in_thread(work)
         wait(running, signals)
         running.result()
         failures = [message for outcome in outcomes if (message := outcome.result())]
