@@ -290,8 +290,8 @@ def read(file: UPath, start: int | None = None, stop: int | None = None) -> byte
 def read_json(file: UPath) -> Any:
     """Reads a JSON file of bounded size."""
     limits.check(f"bytes in {file}", file.stat().st_size, limits.METADATA_BYTES)
-    with open_source(file) as stream:
-        return parse_json(stream.read(), where=str(file))
+    refuse_lfs_pointer(content := read(file), str(file))
+    return parse_json(content, where=str(file))
 
 
 def parse_json(text: bytes | str, *, where: str) -> Any:

@@ -48,16 +48,23 @@ def copy(folder: str, data_dir: str) -> Figures:
 
 
 def run(bench: Bench) -> None:
-    cameras = video._repeated(bench.recordings / "lerobot/v21-g1-av1", bench.fresh_folder(), 4)
+    """PushT builds so soon that its append shows the fixed cost. The larger recording is built only once a place."""
+    cameras, large = (
+        video._repeated(bench.recordings / "lerobot/v21-g1-av1", bench.fresh_folder(), copies) for copies in (4, 25)
+    )
     pusht = partial(measure, append, dataset="pusht", source=bench.recordings / "zarr/pusht", count=206)
     with contextlib.ExitStack() as stack:
         places = {"on a disk": str(bench.fresh_folder())}
         if servers.find_weed():
             places["in a bucket"] = stack.enter_context(servers.s3_server(bench.fresh_folder()))
         for place, data_dir in places.items():
-            found = bench.median(partial(pusht, data_dir=data_dir), by="share")
-            bench.row(f"PushT {place}: 204 episodes, then 2 more", f"{found['full']:.2f} s, {found['added']:.3f} s")
-            bench.target(f"the append's time {place}, % of the build's", found["share"], at_most=5)
+            results = {
+                "PushT": bench.median(partial(pusht, data_dir=data_dir), by="share"),
+                "100 episodes of 480x640": measure(append, dataset=large, name="large", count=100, data_dir=data_dir),
+            }
+            for label, found in results.items():
+                bench.row(f"{label} {place}: 99%, then the rest", f"{found['full']:.2f} s, {found['added']:.3f} s")
+                bench.target(f"  appending to {label} {place}, % of the build", found["share"], at_most=5)
 
     _timed(cameras, name="cameras", data_dir=cameras / ".built")
     folder = cameras / ".built/cameras/1.0.0"
