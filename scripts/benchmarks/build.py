@@ -13,7 +13,7 @@ from benchmarks import stock
 from benchmarks.harness import CORES, Bench, Figures, folder_mb, measure
 
 PUSHT = "zarr/pusht/pusht_cchi_v7_replay.zarr"
-_PROCESSES = "direct_running_mode=multi_processing"
+PROCESSES = "direct_running_mode=multi_processing"
 
 
 def ours(source: str, data_dir: str, copies: int = 1, **options: Any) -> Figures:
@@ -67,7 +67,7 @@ def run(bench: Bench) -> None:
         "PushT, stock TFDS": serial,
         "PushT, stock TFDS on Beam": build(stock.build_pusht, on_beam=True),
         "PushT, ours": once,
-        "PushT, ours in worker processes, their start included": build(ours, beam_pipeline_options=_PROCESSES),
+        "PushT, ours in worker processes, their start included": build(ours, beam_pipeline_options=PROCESSES),
         "PushT ten times over, ours": tenfold,
     }.items():
         bench.row(

@@ -9,6 +9,7 @@ import contextlib
 import io
 import itertools
 import os
+import shutil
 import sys
 import time
 import types
@@ -22,7 +23,8 @@ from unittest import mock
 import numpy as np
 
 import robo_datasets as rd
-from benchmarks.harness import Bench, Figures, measure
+from benchmarks.build import PROCESSES
+from benchmarks.harness import Bench, Figures, folder_mb, measure
 from benchmarks.load import VIDEO, timed
 from robo_datasets.openx import mixtures, table
 
@@ -112,14 +114,14 @@ def write_originals(recordings: str, data_dir: str, names: list[str], episodes: 
     return {}
 
 
-def build_ours(originals: str, data_dir: str, names: list[str]) -> Figures:
+def build_ours(originals: str, data_dir: str, names: list[str], **options: Any) -> Figures:
     import apache_beam.runners.portability.fn_api_runner  # noqa: F401
 
     import robo_datasets.openx.openx_dataset_builder  # noqa: F401
 
     build, start = rd.build, time.perf_counter()
     for name in names:
-        build(f"openx/{name}", source=originals, data_dir=data_dir)
+        build(f"openx/{name}", source=originals, data_dir=data_dir, **options)
     return {"seconds": time.perf_counter() - start}
 
 
@@ -208,13 +210,21 @@ def _compare_builds(bench: Bench) -> None:
     measure(write_originals, recordings=bench.recordings, data_dir=originals, names=[BUILT], episodes=BUILT_EPISODES)
 
     def build(function: Any, **arguments: Any) -> Figures:
-        return measure(function, originals=originals, data_dir=bench.fresh_folder(), **arguments)
+        figures = measure(function, originals=originals, data_dir=(folder := bench.fresh_folder()), **arguments)
+        shutil.rmtree(folder)
+        return figures
 
-    stock, ours = bench.medians([partial(build, build_stock), partial(build, build_ours, names=[BUILT])], by="seconds")
-    for label, figures in (("stock TFDS", stock), ("ours", ours)):
-        text = f"{figures['seconds']:6.2f} s  {figures['peak_mb']:6,.0f} MB peak"
-        bench.row(f"{BUILT_EPISODES * STEPS:,} steps of four cameras from RLDS, {label}", text)
-    bench.target("  build speed over stock's", stock["seconds"] / ours["seconds"], at_least=3)
+    takes = {
+        "stock TFDS": partial(build, build_stock),
+        "ours in threads, as rd.build": partial(build, build_ours, names=[BUILT]),
+        "ours in processes, as the command": partial(build, build_ours, names=[BUILT], beam_pipeline_options=PROCESSES),
+    }
+    bench.row(f"{BUILT_EPISODES * STEPS:,} steps of four cameras from RLDS", f"{folder_mb(originals):,.0f} MB")
+    results = bench.medians(list(takes.values()), by="seconds")
+    for label, figures in zip(takes, results, strict=True):
+        bench.row(label, f"{figures['seconds']:6.2f} s  {figures['peak_mb']:6,.0f} MB peak")
+        if figures is not results[0]:
+            bench.target(f"  {label}, times stock", results[0]["seconds"] / figures["seconds"], at_least=3)
 
 
 def _compare_mixtures(bench: Bench) -> None:

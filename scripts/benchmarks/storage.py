@@ -5,9 +5,11 @@ import math
 import os
 import shutil
 import time
+import timeit
 from pathlib import Path
 
 import av
+import numpy as np
 
 from benchmarks import peer_environment, peer_lerobot, peer_ours, video
 from benchmarks.harness import CORES, Bench, Figures, folder_mb, measure
@@ -66,6 +68,16 @@ def _clips(bench: Bench, source: Path) -> None:
     for label, rate in (("at every step", overlapping), ("end to end", apart)):
         bench.row(f"{CLIP}-frame clips {label}, block shuffle", f"{rate:,.0f} new frames/s")
         bench.target(f"new frames of clips {label} over PyAV's", rate / straight, at_least=0.7)
+    decoding, copying = CORES / straight, _clip_copy_seconds()
+    bench.row("a new frame: decoding it, and copying its clip", f"{1e3 * decoding:.2f} and {1e3 * copying:.2f} ms")
+    bench.row("the limit that those two set for clips at every step", f"{decoding / (decoding + copying):.2f}")
+
+
+def _clip_copy_seconds() -> float:
+    """Times NumPy alone, copying a clip from a pool of frames to a batch."""
+    pool, batch = np.ones((64, CLIP, 480, 640, 3), np.uint8), np.ones((16, CLIP, 480, 640, 3), np.uint8)
+    chosen = np.random.default_rng(0).permutation(len(pool))[: len(batch)]
+    return min(timeit.repeat(lambda: pool.take(chosen, axis=0, out=batch, mode="clip"), number=1)) / len(batch)
 
 
 def _packets(folder: Path) -> list[int]:
