@@ -49,7 +49,8 @@ def unknown(kind: str, name: str, known: Iterable[str], *, where: str = "") -> S
     nearest = nearest or [candidate for candidate in known if name.lower() in candidate.lower()][:3]
     hint = f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
     place = f" in {where}" if where else ""
-    return SetupError(f"No {kind} {name!r}{place}.{hint} Available: {listed(known, most=30) or 'none'}.")
+    shown = listed(known, most=30) if len(known) <= 30 else listed(sorted(known, key=len), most=12)
+    return SetupError(f"No {kind} {name!r}{place}.{hint} Available: {shown or 'none'}.")
 
 
 def listed(items: Sequence[object], *, total: int | None = None, most: int = 8) -> str:
