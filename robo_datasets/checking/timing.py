@@ -1,11 +1,12 @@
 """What one episode's numbers say about time: its clock, its true rate, and actions copied from the next state."""
 
+import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from robo_datasets.selection import covers
+from robo_datasets.selection import covers, is_action
 from robo_datasets.store import roles
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import Field
@@ -51,14 +52,14 @@ def other_rate(stamps: np.ndarray, rate_hz: float) -> float | None:
 def echoes(columns: Mapping[str, np.ndarray], vectors: Sequence[Field]) -> dict[tuple[str, str], list[int]]:
     """Returns, by action field and observed field, the action's dimensions that equal an observed one a step later."""
 
-    def lines(group: str) -> list[tuple[str, int, np.ndarray]]:
-        chosen = [field for field in vectors if covers(group, field.name)]
+    def lines(belongs: Callable[[str], bool]) -> list[tuple[str, int, np.ndarray]]:
+        chosen = [field for field in vectors if belongs(field.name)]
         matrices = {field.name: columns[field.name].reshape(-1, field.size).astype(np.float32) for field in chosen}
         return [(name, number, line) for name, matrix in matrices.items() for number, line in enumerate(matrix.T)]
 
-    later = {line[1:].tobytes(): name for name, _, line in reversed(lines("observation"))}
+    later = {line[1:].tobytes(): name for name, _, line in reversed(lines(functools.partial(covers, "observation")))}
     found: dict[tuple[str, str], list[int]] = {}
-    for name, number, line in lines("action"):
+    for name, number, line in lines(is_action):
         if (observed := later.get(line[:-1].tobytes())) and len(np.unique(line[:-1])) >= _MIN_VALUES:
             found.setdefault((name, observed), []).append(number)
     return found

@@ -1,6 +1,7 @@
 """Which fields are cameras, actions, state and the instruction, in our datasets and in other writers' RLDS."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -43,8 +44,13 @@ def numbers(dataset: Dataset) -> list[Field]:
 
 
 def parts(dataset: Dataset, name: str) -> list[Field]:
-    """Returns the field of numbers with that name, or the fields under it, such as `action/world_vector`."""
-    return [field for field in numbers(dataset) if covers(name, field.name)]
+    """Returns the field of numbers with that name, or the fields under it, such as `action/world_vector`.
+
+    An action or a state that is neither may be in LeRobot's dotted parts, such as `action.arm` or `actions.arm`.
+    """
+    fields = numbers(dataset)
+    dotted = (f"{name}.", f"{name}s.") if name in ("action", "observation/state") else ()
+    return [f for f in fields if covers(name, f.name)] or [f for f in fields if f.name.startswith(dotted)]
 
 
 def actions(dataset: Dataset) -> list[Field]:
@@ -56,7 +62,7 @@ def joined_field(name: str, fields: Sequence[Field]) -> Field:
     if fields[0].name == name:
         return fields[0]
     names = [
-        part.name.removeprefix(f"{name}/").replace("/", ".") + (f".{label}" if part.size > 1 else "")
+        re.sub(rf"^{re.escape(name)}s?[/.]", "", part.name).replace("/", ".") + (f".{label}" if part.size > 1 else "")
         for part in fields
         for label in labels(part)
     ]
@@ -82,9 +88,9 @@ def states(dataset: Dataset) -> list[Field]:
 
 def vectors(dataset: Dataset) -> list[Field]:
     """Returns the fields to take dimension by dimension: actions, the state, other observations, the rest."""
-    groups = ("action", "observation/state", "observation")
+    action, groups = actions(dataset), ("observation/state", "observation")
     found = [field for field in numbers(dataset) if field.size <= MAX_DIMENSIONS and field.name not in BOUNDARY_FLAGS]
-    return sorted(found, key=lambda field: [not covers(group, field.name) for group in groups])
+    return sorted(found, key=lambda f: [f not in action, *(not covers(group, f.name) for group in groups)])
 
 
 def plotted(dataset: Dataset) -> list[Field]:

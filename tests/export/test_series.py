@@ -1,6 +1,9 @@
+import h5py
 import numpy as np
 import pytest
 import toy
+
+import robo_datasets as rd
 
 
 def latents(steps, first):
@@ -64,3 +67,27 @@ def test_a_value_that_does_not_fit_fails_and_keeps_the_old_file(cli, tmp_path, f
     assert f"episode 1: {field!r} holds 70000" in result.stderr
     assert (tmp_path / "series.npz").read_text() == "old"
     assert {path.name for path in tmp_path.iterdir()} == {"data", "series.npz"}
+
+
+@pytest.mark.parametrize("group", ["action", "actions"])
+def test_every_export_joins_an_action_in_dotted_parts(cli, tmp_path, group):
+    count = np.arange(6, dtype=np.float32)
+    episode = {f"{group}.arm": np.stack([count, -count], axis=1), f"{group}.grip": count * 2}
+    folder = toy.build(tmp_path, [episode | {"observation/state.arm": count - 1}])
+    joined = np.stack([count, -count, count * 2], axis=1)
+    for kind in ("series", "robomimic", "lerobot", "norm-stats"):
+        output = tmp_path / f"{kind}.json"
+        assert f"joins {group}.arm [2], {group}.grip [1]" in cli("export", kind, folder, "-o", output).stdout
+    np.testing.assert_array_equal(np.load(tmp_path / "series.json")["action"][0], joined)
+    with h5py.File(tmp_path / "robomimic.json") as file:
+        np.testing.assert_array_equal(file["data/demo_0/actions"], joined)
+    [back] = rd.episodes(rd.build(tmp_path / "lerobot.json", name="back", data_dir=tmp_path, workers=1).data_dir)
+    np.testing.assert_array_equal(back["action"], joined)
+    np.testing.assert_array_equal(back["observation/state"].ravel(), count - 1)
+    assert rd.Statistics.load(tmp_path / "norm-stats.json")["action"].mean.tolist() == [2.5, -2.5, 5]
+    assert f"{group}.arm (dimensions 0) equals the next step's" in cli("info", folder, "--check").stdout
+
+
+def test_a_whole_action_is_not_joined_with_its_dotted_parts(cli, tmp_path):
+    folder = toy.build(tmp_path, [{"action": np.ones((3, 2)), "action.arm": np.ones(3)}])
+    assert "action [1, 3, 2]" in cli("export", "series", folder, "-o", tmp_path / "series.npz").stdout
