@@ -17,6 +17,7 @@ from robo_datasets.selection import covers, is_action
 from robo_datasets.store.codecs import images
 
 _ROUNDING = 0.05  # Of a step. A stamp this near to a step's time is taken to mean it.
+_OUTCOME = re.compile(r"reward|discount|is_terminal|is_truncated|daction|next\.(done|success|reward)")  # Of an action.
 _DELTA = re.compile(r"^d([xyz]|r[xyz]|roll|pitch|yaw)$|delta|displacement|world_vector|residual", re.IGNORECASE)
 
 
@@ -148,7 +149,7 @@ def resample(episode: Episode, source_hz: float, rate_hz: float) -> Episode:
     times = _times(episode.get("timestamp"), length, source_hz)
     steps = align.step_times(0, int(times[-1]), rate_hz)
     seen, done = align.observed(times, steps), align.commanded(times, steps)
-    follows_action = {name: v for name, v in episode.items() if is_action(name) or name in ("reward", "daction")}
+    follows_action = {name: v for name, v in episode.items() if is_action(name) or _OUTCOME.fullmatch(name)}
     edited = take(episode, seen) | take(follows_action, done) if follows_action else take(episode, seen)
     if "daction" in edited:
         edited["daction"] = Column(edited["daction"], warnings="it still holds the change over one step of the source")
@@ -175,7 +176,7 @@ def _times(stamps: Any, length: int, rate_hz: float) -> np.ndarray:
 
 
 def _with_losses(episode: Episode, edited: dict[str, Any], kept: np.ndarray, option: str) -> Episode:
-    for name in ("reward", "is_terminal"):
+    for name in ("reward", "is_terminal", "is_truncated", "next.done", "next.success"):
         if isinstance(values := episode.get(name), np.ndarray) and np.delete(values, kept, axis=0).any():
             edited[name] = Column(edited[name], warnings=f"{option} left out steps at which it is not zero")
     return edited

@@ -219,6 +219,17 @@ def test_rate_takes_the_latest_observation_and_the_next_action(tmp_path, rate, t
     assert "actions are taken to be targets" in notes(folder)
 
 
+@pytest.mark.parametrize("name", ["reward", "is_terminal", "next.success"])
+def test_rate_keeps_an_outcome_with_its_action_or_says_that_it_is_lost(tmp_path, name):
+    episodes = [counting(steps) | {name: np.arange(steps) == steps - 1} for steps in (9, 10)]
+    folder = toy.build(tmp_path, episodes, rate=4)
+    assert numbers(folder, "action") == [[0, 3, 5, 8]] * 2
+    assert [episode[name].tolist() for episode in rd.episodes(folder)] == [[False] * 3 + [True], [False] * 4]
+    assert [(n["field"], *n["episodes"]) for n in rd.info(folder)["notes"] if "not zero" in n["text"]] == [
+        (name, "episode_1")
+    ]
+
+
 @pytest.mark.parametrize("name", ["action/arm", "action.arm", "action_dict/arm", "actions"])
 def test_rate_takes_an_action_by_any_of_its_names(tmp_path, name):
     folder = toy.build(tmp_path, [counting(7)], rate_hz=30, rate=20, rename={"action": name})
