@@ -1,5 +1,6 @@
 """Tells which episodes of a source a dataset already holds, and lists those that it lacks."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -79,11 +80,6 @@ def options_for(parts: Sequence[Part], given: Options, locations: Sequence[Any],
     paths = [str(files.canonical(location)) for location in locations if location is not None]
     part = next((part for part in reversed(parts) if part.source.path in paths), parts[0])
     stored, asked = stored_options(part, given.transform, name=name), given.given()
-    if len(locations) > 1:  # A merge counts episodes over all its sources, and an append within one.
-        if asked.get("exclude") == part.options.get("exclude"):
-            asked.pop("exclude", None)  # The ledger has those.
-        if asked.keys() & {"episodes", "exclude"}:
-            raise SetupError("To choose episodes with --episodes or --exclude, append one source at a time.")
     if fixed := [key for key, value in asked.items() if key not in _MAY_DIFFER and value != getattr(stored, key)]:
         raise SetupError(
             f"{name} was built with another {listed([flag(key) for key in fixed])}, and an append uses the stored "
@@ -111,7 +107,8 @@ def lacking(
         is_known = any(part.source.path == str(reading.location) for part in parts)
         reading.keeps_own_rate |= not (is_known or given.source_rate)  # The stored one was meant for another source.
         items = listing.every_item(reading, number)
-        chosen, barred = listing.choose(items, options, where=reading.name)
+        choice = _choice(dataset, parts, reading, items, is_merge=len(readings) > 1)
+        chosen, barred = listing.choose(items, choice, where=reading.name)
         held = _held(dataset, parts, reading, items)
         if stored := [item.ref.id for item in barred if held.episodes.get(item.ref.id, (LEFT_OUT,))[0] != LEFT_OUT]:
             raise SetupError(
@@ -123,6 +120,27 @@ def lacking(
         holdings.append(held)
     new.sort(key=lambda item: item.episode_index)
     return listing.complete(readings, new, excluded, options, is_new=False), holdings
+
+
+def _choice(
+    dataset: Dataset, parts: Sequence[Part], reading: Reading, items: Sequence[Item], *, is_merge: bool
+) -> Options:
+    """Returns the options, less an earlier run's --exclude that would now name other episodes. The ledger has its own.
+
+    A merge counts episodes over all its sources, and an append within one, where files may since have come or gone.
+    """
+    options, here = reading.options, [part for part in parts if part.source.path == str(reading.location or "")]
+    earlier = [dataset.manifest.options, *(part.options for part in here)] if here or is_merge else []
+    if options.exclude and any(options.exclude == each.get("exclude") for each in earlier):
+        meant = {name for part in here for name, entry in part.episodes.items() if entry == (LEFT_OUT, "")}
+        named = set()
+        with contextlib.suppress(SetupError):
+            named = {item.ref.id for item in listing.choose([*items], options, where=reading.name)[1]}
+        if is_merge or not meant <= named:
+            options = dataclasses.replace(options, exclude=None)
+    if is_merge and (options.episodes or options.exclude):
+        raise SetupError("To choose episodes with --episodes or --exclude, append one source at a time.")
+    return options
 
 
 def _held(dataset: Dataset, parts: Sequence[Part], reading: Reading, items: Sequence[Item]) -> Held:

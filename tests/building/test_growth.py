@@ -283,3 +283,18 @@ def test_the_command_of_a_merge_appends_too(tmp_path, build):
         append=True,
     )
     assert sorted(value for _, value in held(folder).values()) == [0, 1, 2, 11, 12]
+
+
+@pytest.mark.parametrize("is_merge", [False, True])
+def test_a_daily_command_with_an_exclusion_loses_no_other_episode(tmp_path, build, is_merge):
+    day = record(tmp_path / "day", [0, 2])
+    sources = [day, record(tmp_path / "other", [7])] if is_merge else day
+    build(sources, exclude="1")
+    build(sources, exclude="1", append=True)
+    record(day, [1])  # It takes the place of the bad take in the listing,
+    build(sources, exclude="1", append=True)
+    for number in (1, 2):  # and so does the next, once the others are deleted.
+        (day / f"episode_{number}.npz").unlink()
+    record(day, [3])
+    folder = build(sources, exclude="1", append=True)
+    assert sorted(action for _, action in held(folder).values()) == [0, 1, 3] + [7] * is_merge
