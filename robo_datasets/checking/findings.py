@@ -103,7 +103,9 @@ def build_command(dataset: Dataset) -> tuple[str, str]:
     folder, tail = dataset.folder, (*dataset.name.split("/"), dataset.manifest.version)
     beside = ["--data-dir", str(folder.parents[len(tail) - 1])] if folder.parts[-len(tail) :] == tail else []
     name = re.sub(r"[^a-z0-9_]", "_", dataset.name.lower())[:90]
-    return shlex.join(["robo-datasets", "build", str(folder), *beside]), f"{name}_clean"
+    held_out = [split for split in ("eval", "val", "valid") if split in dataset.splits]
+    keeping = ["--eval-split-name", *held_out] if held_out in (["val"], ["valid"]) else []
+    return shlex.join(["robo-datasets", "build", str(folder), *beside, *keeping]), f"{name}_clean"
 
 
 def _indices(dataset: Dataset, episodes: Iterable[int]) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ from robo_datasets.store.stored_video import StoredVideo
 
 EARLIER_LOSS = "an earlier build encoded it with loss"
 ORIGINAL_ID = METADATA + "source_episode_id"
+_BEFORE = "earlier, in "
+_ONLY_A_COPY = re.compile(f"{EARLIER_LOSS}|copied")
 _READ_BYTES = 16 << 20  # Of decoded frames; their files take far less.
 
 
@@ -51,6 +54,17 @@ class BuiltSource(Source):
     def own_fingerprint(self, episode: EpisodeRef) -> str:
         [shard] = self.dataset.shards_of(np.array([episode.location[1]]))  # An append leaves old shards as they are.
         return shard.sha256[:32]
+
+    def _history(self) -> list[manifest.Note]:
+        """Leaves out which episodes each note concerned, as those may not be among the chosen."""
+        dataset, found = self.dataset, []
+        for note in dataset.manifest.notes:
+            is_read = note.field not in dataset.fields or self.options.wants(note.field)
+            if note.kind in ("conversion", "lossy") and is_read and not _ONLY_A_COPY.search(note.text):
+                some = "some of " if 0 < note.count < len(dataset) else ""
+                text = note.text if note.text.startswith(_BEFORE) else f"{_BEFORE}{some}{dataset.name}: {note.text}"
+                found.append(manifest.Note(note.kind, text, note.field))
+        return found
 
     def read_episode(self, episode: EpisodeRef) -> Episode:
         dataset, position = self.dataset, int(episode.location[1])

@@ -11,6 +11,7 @@ from robo_datasets.editing import columns
 from robo_datasets.editing.episode import Episode
 from robo_datasets.errors import Error, SetupError
 from robo_datasets.options import Options
+from robo_datasets.store.manifest import Note
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -136,6 +137,10 @@ class Source(abc.ABC):
         again.options = self.options
         now = {ref.id: again.own_fingerprint(ref) for ref in files.retried(lambda: [*again.list_episodes(source)])}
         return [ref for ref in episodes if ref.id in now and now[ref.id] != self.own_fingerprint(ref)]
+
+    def _history(self) -> Sequence[Note]:
+        """Returns what earlier builds did to the data, for the report."""
+        return ()
 
     def _reader(self) -> "Source | None":
         """Returns the reader of a format that does the work."""

@@ -1,3 +1,5 @@
+import shlex
+
 import numpy as np
 import pytest
 import toy
@@ -185,3 +187,11 @@ def test_real_bridge_has_a_black_camera_and_identical_splits(recordings, tmp_pat
         black = tuple(episode for episode in range(50) if not dataset.read(episode, name).any())
         assert [each.episodes for each in found if each.field == name] == ([black] if black else [])
     assert any(each.kind == "blank" for each in found)
+
+
+def test_the_command_for_a_clean_copy_keeps_a_split_named_val(tmp_path, cli):
+    episodes = [toy.episode(3, seed) for seed in (0, 0, 1)]
+    folder = toy.build(tmp_path, episodes, splits=["train", "train", "val"], eval_split_name="val")
+    [command] = [line for line in cli("info", folder, "--check").stdout.splitlines() if "EPISODES" in line]
+    cli(*shlex.split(command.replace("EPISODES", "1"))[1:], "--workers", 1)
+    assert len(rd.episodes("toy_clean", "val", data_dir=tmp_path)) == 1

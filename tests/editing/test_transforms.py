@@ -283,3 +283,12 @@ def test_swapping_two_cameras_recolours_only_the_one_named(tmp_path):
     blue = np.zeros((1, 4, 4, 3), np.uint8) + np.uint8([0, 0, 9])
     [found] = rd.episodes(toy.build(tmp_path, [{"a": blue, "b": 2 * blue}], rename={"a": "b", "b": "a"}, bgr="a"))
     assert [found[name][0, 0, 0].tolist() for name in "ab"] == [[18, 0, 0], [0, 0, 9]]
+
+
+def test_a_derived_dataset_reports_what_was_done_to_its_parents(tmp_path):
+    folder = toy.build(tmp_path, [toy.episode(3)], resize=(4, 6), bgr="image")
+    for name in ("child", "grandchild"):
+        folder = rd.build(folder, name=name, data_dir=tmp_path, workers=1).data_dir
+        assert notes(folder).count(f"{IMAGE}: earlier, in toy: resized from 8x12 to 4x6") == 1
+        assert f"{IMAGE}: earlier, in toy: red and blue swapped" in notes(folder)
+    assert "resized" not in notes(rd.build(folder, name="blind", data_dir=tmp_path, fields="action").data_dir)

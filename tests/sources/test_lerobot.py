@@ -467,3 +467,9 @@ def test_real_video_frames_line_up_with_the_original_pusht(recordings, tmp_path)
         margin = distance(frames, neighbours) - own
         assert (margin[distance(truth[:-1], neighbours) > 70] > 0).all()  # The codec smears smaller movements.
         assert all(part.mean() > 0 for part in np.split(margin, np.cumsum([len(e["action"]) for e in episodes])[:-1]))
+
+
+def test_an_empty_table_of_episodes_is_named(v2):
+    (v2 / "meta/episodes.jsonl").write_text("")
+    with pytest.raises(rd.Error, match=r"episodes\.jsonl lists no episodes"):
+        rd.build(v2, name="empty", data_dir=v2.parent / "built")

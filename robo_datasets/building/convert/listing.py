@@ -130,7 +130,7 @@ def complete(
         notes.append(Note("left out", f"{counted(len(excluded), 'episode')} excluded: {indices}"))
     for reading in readings:
         notes[:0] = [Note("warning", text) for text in reading.facts.notes]
-        notes += [Note("conversion", text) for text in reading.conversions]
+        notes += [*reading.source._history(), *(Note("conversion", text) for text in reading.conversions)]
     skipped = [Skipped(item.id, item.episode_index, str(item.ref.error)) for item in bad]
     return Listing(readings, items, skipped, excluded, notes)
 
@@ -162,7 +162,8 @@ def _splits(items: Sequence[Item], options: Options, *, fills_empty: bool) -> tu
     names = {name: check_split_name(held_out if name in EVAL_NAMES else name) for name in own}
     for name, renamed in sorted(names.items()):
         if name not in (renamed, "eval"):
-            notes.append(Note("conversion", f"the source's split {name!r} is named {renamed!r}"))
+            keeping = f"; --eval-split-name {name} keeps its name" if fills_empty and renamed == "eval" else ""
+            notes.append(Note("conversion", f"the source's split {name!r} is named {renamed!r}{keeping}"))
 
     sides = [names.get(item.ref.split or "") or (held_out if _draw(item.id) < fraction else "train") for item in items]
     if fills_empty and not own and fraction and len(set(sides)) == 1 and sides != ["train"]:

@@ -76,7 +76,8 @@ class Reading:
             raise
         where = self.location
         if not refs:
-            raise SetupError(f"No episodes were found in {where}. Check that this is the source of {self.name}.")
+            advice = "the path, and the copy" if self.name == str(where) else f"that this is the source of {self.name}"
+            raise SetupError(f"No episodes were found in {where}. Check {advice}.")
         limits.check(f"episodes in {where}", len(refs), limits.EPISODES)
         if not all(isinstance(ref, EpisodeRef) and isinstance(ref.id, str) for ref in refs):
             raise SetupError("list_episodes must return rd.EpisodeRef objects, each with text as its id.")

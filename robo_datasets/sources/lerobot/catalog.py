@@ -111,6 +111,9 @@ def read_entries(
             errors[row.episode_index] = f"{where} lists this episode again, differently. Keep the right entry."
         elif first is not row:
             repeats.append(row.episode_index)
+    if not (rows or faults):
+        table = repository.where("meta/episodes" if info.shares_files else "meta/episodes.jsonl")
+        raise Error(f"{table} lists no episodes. Copy it again, or record an episode and let LeRobot save it.")
     if repeats:
         notes.append(f"The metadata repeats episode {listed(repeats)}; each is built once.")
     if info.total_episodes not in (None, len(rows)) and not faults:
