@@ -137,6 +137,8 @@ def _choice(
         with contextlib.suppress(SetupError):
             named = {item.ref.id for item in listing.choose([*items], options, where=reading.name)[1]}
         if is_merge or not meant <= named:
+            if not is_merge:
+                progress.say(f"--exclude {options.exclude} still means {listed(sorted(meant))}, as in an earlier run.")
             options = dataclasses.replace(options, exclude=None)
     if is_merge and (options.episodes or options.exclude):
         raise SetupError("To choose episodes with --episodes or --exclude, append one source at a time.")
