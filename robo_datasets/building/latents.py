@@ -84,7 +84,7 @@ def encode(
         name=name,
         data_dir=root,
         transform=transform,
-        eval_split_name=held_out[0] if held_out else None,
+        eval_split_name=held_out[0] if held_out else (built or source).manifest.options.get("eval_split_name"),
         append=built is not None,
         overwrite=overwrite,
         workers=workers,

@@ -23,7 +23,7 @@ from robo_datasets.store.stored_video import StoredVideo
 EARLIER_LOSS = "an earlier build encoded it with loss"
 ORIGINAL_ID = METADATA + "source_episode_id"
 _BEFORE = "earlier, in "
-_ONLY_A_COPY = re.compile(f"{EARLIER_LOSS}|copied")
+_NO_CHANGE = re.compile(f"{EARLIER_LOSS}|copied|source's split")
 _READ_BYTES = 16 << 20  # Of decoded frames; their files take far less.
 
 
@@ -60,7 +60,7 @@ class BuiltSource(Source):
         dataset, found = self.dataset, []
         for note in dataset.manifest.notes:
             is_read = note.field not in dataset.fields or self.options.wants(note.field)
-            if note.kind in ("conversion", "lossy") and is_read and not _ONLY_A_COPY.search(note.text):
+            if note.kind in ("conversion", "lossy") and is_read and not _NO_CHANGE.search(note.text):
                 some = "some of " if 0 < note.count < len(dataset) else ""
                 text = note.text if note.text.startswith(_BEFORE) else f"{_BEFORE}{some}{dataset.name}: {note.text}"
                 found.append(manifest.Note(note.kind, text, note.field))

@@ -328,3 +328,12 @@ def test_a_damaged_source_is_not_met_with_an_option_that_encode_lacks(tmp_path):
     with pytest.raises(rd.Error, match="no longer matches the index") as refusal:
         rd.encode(folder, encoder=corners, name="latents", data_dir=tmp_path, workers=1)
     assert "--skip-bad" not in str(refusal.value)
+
+
+def test_a_split_named_val_may_first_come_with_an_append(tmp_path):
+    days = [toy.episode(2, seed) for seed in range(2)]
+    for day, split in enumerate(["train", "val"]):
+        source = toy.build(tmp_path, [days[day]], name=f"day{day}", splits=[split], eval_split_name="val")
+        rd.build(source, name="all", data_dir=tmp_path, append=True, eval_split_name="val", workers=1)
+        rd.encode("all", encoder=lambda frames: {"corner": frames[:, 0, 0]}, name="corners", data_dir=tmp_path)
+    assert len(rd.episodes("corners", "val", data_dir=tmp_path)) == 1

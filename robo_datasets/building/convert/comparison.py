@@ -42,8 +42,8 @@ def _compare_labels(dataset: Dataset, position: int, episode: PreparedEpisode) -
             _compare_values(dataset, position, episode, field)
     metadata = dataset.metadata(position)
     for name, value in episode.metadata(0).items():
-        # As text, so that NaN equals NaN. The build gives the id and index, which are the caller's to check.
-        if name not in ("episode_id", "episode_index") and repr(value) != repr(metadata[name]):
+        # As text, so that NaN equals NaN. The build gives the ids and index, which are the caller's to check.
+        if name not in ("episode_id", "episode_index", "source_episode_id") and repr(value) != repr(metadata[name]):
             raise Error(f"its metadata {name!r} is {value!r} in the source but {metadata[name]!r} as stored.")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
+from robo_datasets.selection import covers
 from robo_datasets.store.fields import FLAGS, IDENTITY, METADATA, Field
 
 ORIGIN_SUFFIX = "_origin_ns"
@@ -79,6 +80,10 @@ def differences(first: Spec, second: Spec, names: tuple[str, str]) -> Iterator[s
     for name in sorted(ours.keys() ^ theirs.keys()):
         owner, field, other = (names[0], ours[name], theirs) if name in ours else (names[1], theirs[name], ours)
         alike = [key for key in other if key not in ours.keys() & theirs.keys() and not mismatch(other[key], field)]
+        if not field.is_camera:  # Any two scalars have one shape, such as a clock and a discount.
+            alike = [
+                key for key in alike if field.size > 1 and covers("observation", key) == covers("observation", name)
+            ]
         pair = (f"{alike[0]}={name}" if name in ours else f"{name}={alike[0]}") if len(alike) == 1 else "OLD=NEW"
         yield f"only {owner} has {name!r}. Leave it out with --fields, or match it to another with --rename {pair}"
     for name in sorted(ours.keys() & theirs.keys()):
