@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from robo_datasets.building.convert.listing import Item, Listing
 from robo_datasets.building.convert.reading import Reading
 from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.options import Named, Options, flag, import_function
+from robo_datasets.sources.built import EARLIER
 from robo_datasets.store import ledger
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.ledger import LEFT_OUT, Part
@@ -33,6 +35,7 @@ _MAY_DIFFER = (
     "rename",
     "transform",
 )
+_EARLIER_EDIT = re.compile(rf"{EARLIER}.*?: (?:each episode is edited by (.+)|.* \((--bgr)\))")
 
 
 @dataclasses.dataclass
@@ -107,6 +110,8 @@ def lacking(
         is_known = any(part.source.path == str(reading.location) for part in parts)
         reading.keeps_own_rate |= not (is_known or given.source_rate)  # The stored one was meant for another source.
         items = listing.every_item(reading, number)
+        if not is_known:
+            _check_earlier_edits(dataset, reading)
         choice = _choice(dataset, parts, reading, items, is_merge=len(readings) > 1)
         chosen, barred = listing.choose(items, choice, where=reading.name)
         held = _held(dataset, parts, reading, items)
@@ -120,6 +125,25 @@ def lacking(
         holdings.append(held)
     new.sort(key=lambda item: item.episode_index)
     return listing.complete(readings, new, excluded, options, is_new=False), holdings
+
+
+def _check_earlier_edits(dataset: Dataset, reading: Reading) -> None:
+    """Compares the edits that earlier builds made to the old episodes and to the new, which no field's type shows."""
+    old, new = (
+        {match[1] or match[2] for note in notes if (match := _EARLIER_EDIT.fullmatch(note.text))}
+        for notes in (dataset.manifest.notes, reading.source._history())
+    )
+    coming = {each.name for each in reading.options.transform or ()} | ({"--bgr"} if reading.options.bgr else set())
+    if twice := sorted(coming & new - old):
+        raise SetupError(
+            f"{reading.name} was built with {listed(twice)}, which an append to {dataset.name} would apply again. "
+            "Append the recording that it was built from, or merge the two under another --name."
+        )
+    if missed := sorted(old - new - coming):
+        reading.facts.notes.append(
+            f"earlier episodes were edited by {listed(missed)} before {dataset.name} was built, and those of "
+            f"{reading.name} are not"
+        )
 
 
 def _choice(

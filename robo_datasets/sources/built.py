@@ -22,8 +22,8 @@ from robo_datasets.store.stored_video import StoredVideo
 
 EARLIER_LOSS = "an earlier build encoded it with loss"
 ORIGINAL_ID = METADATA + "source_episode_id"
-_BEFORE = "earlier, in "
-_NO_CHANGE = re.compile(f"{EARLIER_LOSS}|copied|source's split")
+EARLIER = "earlier, in "
+_NO_CHANGE = re.compile(f"{EARLIER_LOSS}|copied|source's split|video would")
 _READ_BYTES = 16 << 20  # Of decoded frames; their files take far less.
 
 
@@ -62,7 +62,7 @@ class BuiltSource(Source):
             is_read = note.field not in dataset.fields or self.options.wants(note.field)
             if note.kind in ("conversion", "lossy") and is_read and not _NO_CHANGE.search(note.text):
                 some = "some of " if 0 < note.count < len(dataset) else ""
-                text = note.text if note.text.startswith(_BEFORE) else f"{_BEFORE}{some}{dataset.name}: {note.text}"
+                text = note.text if note.text.startswith(EARLIER) else f"{EARLIER}{some}{dataset.name}: {note.text}"
                 found.append(manifest.Note(note.kind, text, note.field))
         return found
 

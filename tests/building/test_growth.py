@@ -319,3 +319,20 @@ def test_a_merge_does_not_offer_to_rename_one_scalar_to_another(tmp_path, build)
     sources = [record(tmp_path / name, [0], **{name: np.zeros(3)}) for name in ("reward", "speed")]
     with pytest.raises(rd.Error, match="OLD=NEW"):
         build(sources)
+
+
+def doubled(episode):
+    return episode | {"action": episode["action"] * 2}
+
+
+@pytest.mark.parametrize("edit", [{"bgr": "image"}, {"transform": doubled}])
+def test_an_append_neither_repeats_an_edit_nor_omits_it_in_silence(tmp_path, build, capsys, edit):
+    cups, day = build(record(tmp_path / "monday", [1]), **edit), record(tmp_path / "tuesday", [2])
+    edited = build(day, "tuesday", **edit)
+    with pytest.raises(rd.Error, match="would apply again"):
+        build(edited, append=True)
+    build(cups, "clean")
+    build(edited, "clean", append=True)
+    assert "earlier episodes were edited" not in capsys.readouterr().out
+    build(record(tmp_path / "wednesday", [3]), "clean", append=True)
+    assert "earlier episodes were edited" in capsys.readouterr().out
