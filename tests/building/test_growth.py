@@ -307,6 +307,14 @@ def test_a_recording_appends_to_a_copy_of_a_merge_that_renamed_its_episodes(tmp_
     assert sorted(action for _, action in held(folder).values()) == [0, 10, 11]
 
 
+def test_a_merge_encodes_no_images_as_video_unasked(tmp_path, build):
+    video = build(record(tmp_path / "a", [0], side=32), "video", image_format="video")
+    sources = [video, record(tmp_path / "b", [1], side=32)]
+    with pytest.raises(rd.Error, match=r"would be video from .*png from .*image_format="):
+        build(sources)
+    assert (rd.episodes(build(sources, image_format="png"))[1]["observation/image"] == 10).all()
+
+
 def test_a_merge_does_not_offer_to_rename_one_scalar_to_another(tmp_path, build):
     sources = [record(tmp_path / name, [0], **{name: np.zeros(3)}) for name in ("reward", "speed")]
     with pytest.raises(rd.Error, match="OLD=NEW"):

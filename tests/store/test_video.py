@@ -126,7 +126,7 @@ def test_image_files_merged_into_it_are_encoded_as_video(stored, tmp_path):
     folder, expected = stored
     pixels = video_files.scene(5, seed=9)
     images = toy.build(tmp_path, [{CAMERA: pixels, "action": np.ones((5, 1), "f4")}], image_format="jpeg")
-    merged = rd.build([folder, images], name="merged", data_dir=tmp_path, workers=1).data_dir
+    merged = rd.build([folder, images], name="merged", data_dir=tmp_path, workers=1, image_format="video").data_dir
     *copied, added = (found[CAMERA] for found in rd.episodes(merged))
     np.testing.assert_array_equal(np.concatenate(copied), np.concatenate(expected))
     assert [np.abs(pixels - frame.astype(int)).sum((1, 2, 3)).argmin() for frame in added] == [0, 1, 2, 3, 4]

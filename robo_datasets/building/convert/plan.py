@@ -82,7 +82,7 @@ def make(listing: Listing, version: str, *, base: Manifest | None = None) -> Pla
         _check_agreement({"the dataset": spec, **specs}, {"the dataset": base.rate_hz, **rates})
     else:
         _check_names(options, probes.values())
-        _check_agreement(specs, rates)
+        _check_agreement(specs, rates, chooses_formats=options.image_format == "auto")
         spec = Spec.joined([probe.spec for probe in probes.values()])
 
     salt, shards, total = _salt(listing, spec, version), [], 0
@@ -136,9 +136,26 @@ def _check_names(options: Options, probes: Collection[_Probe]) -> None:
             raise unknown("field", name, cameras, where="the cameras")
 
 
-def _check_agreement(specs: Mapping[str, Spec], rates: Mapping[str, float | None]) -> None:
+def _mixed_formats(specs: Mapping[str, Spec]) -> dict[str, list[str]]:
+    """Returns the cameras that only some sources hold as video. Either way, the others' frames are not copied."""
+    cameras: dict[str, dict[str, str]] = {}
+    for name, spec in specs.items():
+        for field in (field for field in spec.fields if field.is_camera):
+            cameras.setdefault(field.name, {})[name] = field.encoding
+    return {
+        camera: [f"{encoding} from {name}" for name, encoding in found.items()]
+        for camera, found in cameras.items()
+        if {*found.values()} > {"video"}
+    }
+
+
+def _check_agreement(
+    specs: Mapping[str, Spec], rates: Mapping[str, float | None], *, chooses_formats: bool = False
+) -> None:
     (first, spec), *others = specs.items()
     found = [*dict.fromkeys(line for name, other in others for line in differences(spec, other, (first, name)))]
+    for camera, formats in _mixed_formats(specs).items() if chooses_formats else ():
+        found.append(f"{camera!r} would be {listed(formats)}. Choose one with --image-format")
     if len(set(rates.values())) > 1:
         each = listed([f"{rate:g} Hz in {name}" if rate else f"not stated in {name}" for name, rate in rates.items()])
         remedy = (
