@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -160,6 +161,16 @@ for name in ("plain", "grown", "pusht", "film"):
     for file in found:
         expected = np.concatenate([episode["observation/image"] for episode in episodes])
         np.testing.assert_array_equal(np.load(file), expected, err_msg=file.name)
+
+
+@needs_tfds
+def test_a_data_source_on_an_old_tfds_names_the_version(monkeypatch):
+    import tensorflow_datasets as tfds
+
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets.core.data_sources.base", None)
+    with pytest.raises(rd.Error, match="needs TFDS 4.9.5"):
+        tfds.data_source("toy", data_dir=str(DATA_DIR))
 
 
 def test_the_command_gives_the_one_version(cli):

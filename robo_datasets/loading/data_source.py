@@ -5,7 +5,6 @@ of its own, and has no hook for either, so `install` wraps two of its functions.
 """
 
 import functools
-import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,12 +56,15 @@ def _as_data_source(
     builder: Any, split: Any = None, *, decoders: Any = None, file_format: Any = None, **options: Any
 ) -> Any:
     import tree
-    from tensorflow_datasets.core.data_sources.base import BaseDataSource
 
     from robo_datasets.errors import SetupError
     from robo_datasets.store import splits
     from robo_datasets.store.dataset import Dataset
 
+    try:
+        from tensorflow_datasets.core.data_sources.base import BaseDataSource
+    except ModuleNotFoundError as error:
+        raise SetupError("A data source needs TFDS 4.9.5 or later. Upgrade it, or use rd.episodes.") from error
     dataset = Dataset(builder.data_dir)
     if getattr(file_format, "value", file_format) not in (None, "tfrecord"):
         raise SetupError(f"{dataset.name} is stored as TFRecord, and read through its index. Leave out file_format.")
@@ -76,11 +78,9 @@ def _as_data_source(
 
 
 def install() -> None:
-    """Makes TFDS's data sources work on every dataset that has our index. TFDS 4.9.3 has none for RLDS."""
+    """Makes TFDS's data sources work on every dataset that has our index."""
     builders = dataset_builder.FileReaderBuilder
-    if "as_data_source" not in vars(builders) and importlib.util.find_spec(
-        "tensorflow_datasets.core.data_sources.base"
-    ):
+    if "as_data_source" not in vars(builders) and hasattr(load, "_fetch_builder"):  # Never fail TFDS's import.
         builders.as_data_source = _through_index(builders.as_data_source)
         load._fetch_builder = _keeping_our_format(load._fetch_builder)
 
