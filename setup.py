@@ -45,7 +45,7 @@ setup(
         "fsspec>=2024.6",
         "google-crc32c>=1.7.1",
         "imagecodecs>=2025.3.30",
-        "loky>=3.5",
+        "loky>=3.5.1",
         "msgspec>=0.19",
         "numpy>=1.24",
         "pillow>=10.3",
@@ -58,7 +58,7 @@ setup(
         "cloudpickle>=3.0",
         "filelock>=3.16",
         "h5py>=3.11",
-        "huggingface_hub>=1.2",
+        "huggingface_hub>=1.5",  # An older one does not list the Xet hashes that spare a request for each file.
         "importlib_resources>=6.4",  # This and mlcroissant: the `tfds` command needs them but does not say so.
         "mlcroissant>=1.0.17",
         "natsort>=8.0",

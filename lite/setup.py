@@ -30,7 +30,7 @@ setup(
         "google-crc32c>=1.7.1",
         "imagecodecs>=2025.3.30",
         'imagecodecs<2026.2; python_version < "3.13"',  # For a later one, pip would replace a trainer's NumPy 1.
-        "loky>=3.5",
+        "loky>=3.5.1",
         "msgspec>=0.19",
         "numpy>=1.24",
         "pillow>=10.3",
