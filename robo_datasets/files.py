@@ -218,7 +218,9 @@ def fingerprint(location: Location) -> str:
     file = path(location)
     if file.is_dir():
         return hashlib.sha256(repr(sorted(walk(file))).encode()).hexdigest()
-    return _local_fingerprint(os.stat(str(file))) if is_local(file) else _remote_fingerprint(file.fs.info(file.path))
+    if is_local(file):
+        return _local_fingerprint(os.stat(str(file)))
+    return _remote_fingerprint(retried(lambda: _details(file)))
 
 
 def _local_fingerprint(status: os.stat_result) -> str:
@@ -289,7 +291,7 @@ def read(file: UPath, start: int | None = None, stop: int | None = None) -> byte
 
 def read_json(file: UPath) -> Any:
     """Reads a JSON file of bounded size."""
-    limits.check(f"bytes in {file}", file.stat().st_size, limits.METADATA_BYTES)
+    limits.check(f"bytes in {file}", retried(file.stat).st_size, limits.METADATA_BYTES)
     refuse_lfs_pointer(content := read(file), str(file))
     return parse_json(content, where=str(file))
 

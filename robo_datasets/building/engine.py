@@ -154,6 +154,7 @@ def _carry_out(request: Request, job: Job, plan: plans.Plan, check_lock: Callabl
     dropped = {index for receipt in receipts for index in receipt.dropped}
     skipped = {skip.episode_index for receipt in receipts for skip in receipt.skipped}
     parts = growth.new_parts(found, job.holdings, dropped, skipped)
+    check_lock()  # Looking at a large source again takes minutes.
     if job.base is None:
         found.notes.extend(existing.changes_of_side(target, found.items))
         return report.of_build(publish.publish(target, found, plan, receipts, parts), target.folder)

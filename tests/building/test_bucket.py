@@ -136,6 +136,22 @@ def test_a_silent_holder_loses_the_lock_and_finds_out(bucket, monkeypatch):
             check_first()
 
 
+def test_a_beat_that_arrives_after_a_takeover_does_not_bring_the_claim_back(bucket, monkeypatch):
+    monkeypatch.setattr(lock, "STALE_SECONDS", 0.5)
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.05)
+    stalled, stalling, taken = lock._Lease(bucket / "work.lock"), threading.Event(), threading.Event()
+    write = stalled._write
+    with stalled.held("") as check_first:
+        stalled._write = lambda: (stalling.set(), taken.wait(), write())
+        stalling.wait()
+        with lock.held(bucket / "work") as check_second:
+            taken.set()
+            threading.Event().wait(1)
+            check_second()
+            with pytest.raises(rd.Error, match="took over"):
+                check_first()
+
+
 @pytest.mark.parametrize("refusal", [PermissionError("Forbidden"), OSError(errno.EBUSY, "SlowDown")])
 def test_a_refused_head_is_never_taken_for_absence(bucket, tmp_path, monkeypatch, refusal):
     write_rollouts(tmp_path, [2, 3])

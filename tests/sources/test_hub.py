@@ -14,7 +14,8 @@ from huggingface_hub import file_download
 from huggingface_hub.utils import _http
 
 import robo_datasets as rd
-from robo_datasets import files
+from robo_datasets import files, scratch
+from robo_datasets.building.run import workers
 from robo_datasets.errors import SetupError
 from robo_datasets.sources.io import downloads
 from robo_datasets.sources.io import hub as hub_module
@@ -119,6 +120,18 @@ def test_shared_files_give_way_when_room_is_short(hub, tmp_path, monkeypatch):
     hub.on_download = lambda path: held.append(len(downloads_on_disk(tmp_path)))
     lr.check(built(tmp_path), LENGTHS)
     assert max(held) <= 1
+
+
+def test_a_worker_that_ends_spoils_no_download_of_another(hub, tmp_path):
+    hub.on_download = lambda path: path == VIDEO and hub.downloads[path] == 1 and scratch.drop_caches()
+    lr.check(built(tmp_path, skip_bad=True), LENGTHS)
+
+
+def test_a_local_worker_that_ends_leaves_the_downloads(hub, tmp_path):
+    pool = workers.process_pool(1)
+    folder = pool.submit(scratch.cache, scratch.new_name()).result()
+    pool.shutdown()
+    assert folder.is_dir()
 
 
 @pytest.mark.parametrize("revision", ["", "@main", "@my/branch", "@my%2Fbranch"])

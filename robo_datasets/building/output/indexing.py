@@ -204,8 +204,8 @@ class _Task:
         def check(element: _Element) -> Shard | None:
             shard, key = element
             try:
-                receipt = msgspec.json.decode(self.receipt_file(shard.name).read_bytes(), type=_Receipt)
-                content = (files.path(self.target) / manifest.index_name(shard.name)).read_bytes()
+                receipt = msgspec.json.decode(files.read(self.receipt_file(shard.name)), type=_Receipt)
+                content = files.read(files.path(self.target) / manifest.index_name(shard.name))
             except (FileNotFoundError, msgspec.DecodeError):
                 return None
             is_current = (receipt.key, receipt.shard.index_sha256) == (key, hashlib.sha256(content).hexdigest())

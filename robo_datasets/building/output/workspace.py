@@ -82,7 +82,7 @@ class Workspace:
         def read(key: str) -> Receipt | None:
             file = folder / f"{key}.receipt"
             try:
-                receipt = manifest.from_json(files.parse_json(file.read_bytes(), where=key), Receipt, where=file)
+                receipt = manifest.from_json(files.parse_json(files.read(file), where=key), Receipt, where=file)
             except Error:  # Cut short by a power failure. The shard is written again.
                 return None
             found = (sizes.get(receipt.shard.file), sizes.get(receipt.index_file))

@@ -84,10 +84,15 @@ class _Lease:
             raise SetupError(f"Another build took over {self._folder} while this one was stalled. Run it again.")
 
     def _renew(self, released: threading.Event) -> None:
+        last_beat = time.time()
         while not released.wait(RENEW_SECONDS):
             with contextlib.suppress(Exception):  # A passing fault costs one beat; a lost claim is not written anew.
                 self._check()
+                started = time.time()
                 self._write()
+                if time.time() - last_beat > STALE_SECONDS and self._has_rival():  # It took over during the write.
+                    files.remove(self._claim)
+                last_beat = started
 
     def _has_rival(self) -> bool:
         rivals = False

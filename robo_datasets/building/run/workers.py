@@ -1,5 +1,6 @@
 """Runs one element of a task in whichever thread, process or machine it reached, and keeps in touch with the driver."""
 
+import atexit
 import contextlib
 import dataclasses
 import functools
@@ -48,7 +49,7 @@ class Signals:
 
     def start(self) -> None:
         files.make_folder(self.folder)
-        (self.folder / "running").write_bytes(b"")
+        retries.retried(lambda: (self.folder / "running").write_bytes(b""))
 
     def stop(self) -> None:
         files.remove(self.folder / "running")
@@ -202,5 +203,6 @@ def _follow(driver: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    atexit.unregister(scratch.drop_caches)  # loky replaces a worker that has grown, while the others read on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()

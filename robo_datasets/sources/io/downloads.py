@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import filelock
 
-from robo_datasets import scratch
+from robo_datasets import retries, scratch
 
 KEPT_BYTES = 32 << 30  # Or half of the room that there is, if that is less.
 
@@ -26,6 +26,14 @@ class Downloads:
 
     def open(self, name: str, fetch: Callable[[Path], None], *, keep: bool) -> BinaryIO:
         """Opens the file that `fetch` writes, unless it is here already. Without `keep`, it goes with the stream."""
+        try:
+            return self._open(name, fetch, keep=keep)
+        except Exception as error:  # A cluster's worker that ends takes the folder with it, even from under a download.
+            if not any(isinstance(each, FileNotFoundError) for each in retries.causes(error)):
+                raise
+        return self._open(name, fetch, keep=keep)
+
+    def _open(self, name: str, fetch: Callable[[Path], None], *, keep: bool) -> BinaryIO:
         folder, key = scratch.cache(self._name), hashlib.sha256(name.encode()).hexdigest()
         file = folder / key
         with filelock.FileLock(folder / f"{key[:3]}.lock"):  # A lock for each file would leave a million behind.
