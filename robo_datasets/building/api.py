@@ -44,12 +44,12 @@ def build(
     print(dry_runs.dry_run(request) if dry_run else engine.build(request))
     first, target = request.sources[0][0], request.target
     if isinstance(first, Builder) and (target.name, target.config) == (first.name, first.builder_config_name):
-        return type(first)(data_dir=target.data_dir, config=first.builder_config)
+        return files.retried(lambda: type(first)(data_dir=target.data_dir, config=first.builder_config))
 
     class Built(Builder):
         name, VERSION = target.name, target.version
 
-    return Built(data_dir=target.data_dir)
+    return files.retried(lambda: Built(data_dir=target.data_dir))
 
 
 def _with_options(function: Any) -> inspect.Signature:
