@@ -142,15 +142,14 @@ def _carry_out(request: Request, job: Job, plan: plans.Plan, check_lock: Callabl
     is_brief = job.base is not None and plan.rough_bytes < _BRIEF_BYTES
     try:
         receipts = _write_shards(target, found, plan, dataclasses.replace(request.execution, brief=is_brief))
+    except Error as error:
+        with contextlib.suppress(Exception):  # The source may be out of reach.
+            error = _rewriting(target, found, plan) or error
+        raise error
     finally:
         check_lock()  # Its loss is the cause of any other fault.
-    for part, reading in enumerate(found.readings):
-        items = found.of_part(part)
-        if rewritten := reading.rewritten([item.ref for item in items], [item.fingerprint for item in items]):
-            raise SetupError(
-                f"The files of {listed([ref.id for ref in rewritten])} ({rewritten[0].file or reading.name}) "
-                "changed while the build ran, so nothing was published. Run it again once they stay as they are."
-            )
+    if refusal := _rewriting(target, found, plan):
+        raise refusal
     dropped = {index for receipt in receipts for index in receipt.dropped}
     skipped = {skip.episode_index for receipt in receipts for skip in receipt.skipped}
     parts = growth.new_parts(found, job.holdings, dropped, skipped)
@@ -161,6 +160,26 @@ def _carry_out(request: Request, job: Job, plan: plans.Plan, check_lock: Callabl
     built = publish.publish(target, found, plan, receipts, parts, earlier=job.parts, base=job.base.manifest)
     added = sum(receipt.shard.episodes for receipt in receipts)
     return report.of_build(built, target.folder, done=f"Added {counted(added, 'episode')} to")
+
+
+def _rewriting(target: Target, found: Listing, plan: plans.Plan) -> Error | None:
+    """Returns the fault if files changed under the build, and gives up their shards: the files may yet be restored."""
+    changed = []
+    for part, reading in enumerate(found.readings):
+        items = found.of_part(part)
+        ids = {ref.id for ref in reading.rewritten([item.ref for item in items], [item.fingerprint for item in items])}
+        changed += [item for item in items if item.ref.id in ids]
+    if not changed:
+        return None
+    indices = {item.episode_index for item in changed}
+    for shard in plan.shards:
+        if any(item.episode_index in indices for item in shard.items()):
+            target.workspace.remove_receipt(shard.key)
+    place = changed[0].ref.file or found.readings[changed[0].part].name
+    return SetupError(
+        f"The files of {listed([item.ref.id for item in changed])} ({place}) changed while the build ran, so nothing "
+        "was published. Run it again once they stay as they are."
+    )
 
 
 def _write_shards(target: Target, found: Listing, plan: plans.Plan, execution: Execution) -> list[Receipt]:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -174,6 +175,39 @@ def test_a_shard_that_runs_twice_at_once_does_no_harm(tmp_path, monkeypatch):
     assert shard_bytes(build(tmp_path)) == clean
 
 
+def test_a_receipt_that_a_killed_builds_worker_left_without_its_shard_is_not_trusted(tmp_path, monkeypatch):
+    write_rollouts(tmp_path / "source")
+    clean, write = shard_bytes(build(tmp_path, "clean")), shard.ShardWriter.__call__
+
+    def after_a_late_worker(self, plan, tick):
+        write(self, plan, tick)
+        next(self.workspace.folder.glob(f"{plan.key}.*.shard")).unlink()  # As this run's clearing up would.
+        write(self, plan, tick)
+
+    monkeypatch.setattr(shard.ShardWriter, "__call__", after_a_late_worker)
+    assert shard_bytes(build(tmp_path)) == clean
+
+
+@pytest.mark.parametrize("also_damaged", [False, True])
+def test_what_was_read_from_a_changed_file_is_not_kept_once_that_is_restored(tmp_path, monkeypatch, also_damaged):
+    write_rollouts(source := tmp_path / "source")
+    clean, write = shard_bytes(build(tmp_path, "clean")), shard.ShardWriter.__call__
+    backup = shutil.copytree(source, tmp_path / "backup")
+
+    def changing(self, plan, tick):
+        np.savez(source / "2.npz", **rollout(3, seed=99))
+        if also_damaged:
+            (source / "4.npz").write_bytes(b"PK")
+        write(self, plan, tick)
+
+    with monkeypatch.context() as patch, pytest.raises(rd.Error) as raised:
+        patch.setattr(shard.ShardWriter, "__call__", changing)
+        build(tmp_path)
+    shutil.copytree(backup, source, dirs_exist_ok=True)  # With the old times.
+    assert shard_bytes(build(tmp_path)) == clean
+    assert "changed while the build ran" in str(raised.value)
+
+
 def test_a_runner_that_drops_work_publishes_nothing(tmp_path, monkeypatch):
     write_rollouts(tmp_path / "source")
     monkeypatch.setattr(shard.ShardWriter, "__call__", lambda self, plan, tick: None)
@@ -242,6 +276,7 @@ def test_a_build_that_is_ended_leaves_nothing_running_and_resumes(tmp_path, run,
 
 def test_the_first_pool_of_a_process_leaves_ctrl_c_to_the_driver(run):
     program = """
+import shutil
 import signal
 from robo_datasets.building.run.workers import process_pool
 signal.signal(signal.SIGINT, signal.default_int_handler)

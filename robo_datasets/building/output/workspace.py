@@ -69,7 +69,11 @@ class Workspace:
         return self.folder / f"{stem}.shard", self.folder / f"{stem}.index"
 
     def has_receipt(self, key: str) -> bool:
-        return (self.folder / f"{key}.receipt").is_file()
+        """A killed build's worker may write one late, for files that the next run has cleared away."""
+        return (self.folder / f"{key}.receipt").is_file() and key in self.receipts([key])
+
+    def remove_receipt(self, key: str) -> None:
+        files.remove(self.folder / f"{key}.receipt")
 
     def write_receipt(self, key: str, receipt: Receipt) -> None:
         files.write(self.folder / f"{key}.receipt", manifest.to_json(receipt), durable=False)
