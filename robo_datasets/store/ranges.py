@@ -16,7 +16,9 @@ _CONCURRENT_REQUESTS = 32
 
 def read(folder: UPath, ranges: Sequence[Range]) -> list[bytes]:
     """Returns each range's bytes, which come short where the file does. Safe in threads and after a fork."""
-    return _read_local(str(folder), ranges) if files.is_local(folder) else _read_remote(folder, ranges)
+    if files.is_local(folder):
+        return _read_local(str(folder), ranges)
+    return files.retried(lambda: _read_remote(folder, ranges))
 
 
 def _read_local(folder: str, ranges: Sequence[Range]) -> list[bytes]:

@@ -11,7 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from loader_data import assert_same_batches
 
 import robo_datasets as rd
-from robo_datasets import files
+from robo_datasets import files, retries
 from robo_datasets.store import dataset, ranges
 
 
@@ -43,6 +43,21 @@ def test_ranges_equal_slices_and_near_ones_share_a_request(tmp_path, bucket, req
             files.write(folder / name, content)
         assert ranges.read(folder, wanted) == [contents[name][start:stop] for name, start, stop in wanted]
     assert len(requests) == 2
+
+
+def test_a_read_outlasts_a_reset_connection(bucket, monkeypatch):
+    files.write(files.path(bucket) / "a", b"robot")
+    faults, cat_file = [ConnectionResetError()], MemoryFileSystem.cat_file
+
+    def resetting(*given, **named):
+        if faults:
+            raise faults.pop()
+        return cat_file(*given, **named)
+
+    monkeypatch.setattr(MemoryFileSystem, "cat_file", resetting)
+    monkeypatch.setattr(retries, "WAITS_S", (0,))
+    assert ranges.read(files.path(bucket), [("a", 1, 4)]) == [b"obo"]
+    assert not faults
 
 
 @pytest.mark.parametrize("held_index_bytes", [0, 1 << 20])

@@ -52,6 +52,6 @@ def _is_of_machine(error: Exception) -> bool:
     """Tells a want of memory, room or keys, under any wrapper, for which skipping would drop good episodes."""
     return retries.is_refusal(error) or any(
         isinstance(each, MemoryError | ImportError)
-        or getattr(each, "errno", None) in (errno.EMFILE, errno.ENOMEM, errno.ENOSPC)
+        or getattr(each, "errno", None) in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
         for each in retries.causes(error)
     )
