@@ -154,6 +154,17 @@ def test_frames_are_decoded_once_while_they_are_held(windows, monkeypatch, optio
     assert 100 <= len(decoded) <= most
 
 
+def test_batches_that_span_pools_leave_no_memory_behind(windows):
+    budget, batch_bytes = 50 * FRAME_BYTES, 32 * 3 * FRAME_BYTES
+    tracemalloc.start()
+    loader = iter(rd.batches(windows, 32, workers=0, shuffle="block", memory_budget=budget))
+    for _ in range(60):
+        next(loader)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < budget + 3 * batch_bytes + (5 << 20)  # The last is the PNG decoder's.
+
+
 @pytest.mark.parametrize("options", [SHUFFLES[0], SHUFFLES[2]])
 def test_threads_that_want_one_frame_never_see_it_half_decoded(tmp_path, monkeypatch, options):
     folder = toy.build(tmp_path, SOURCE, image_format="jpeg")

@@ -13,17 +13,11 @@ from concurrent.futures import CancelledError, Executor, Future
 import numpy as np
 
 from robo_datasets.errors import SetupError
-from robo_datasets.loading.batching.cache import ALIGNMENT, Cache
-from robo_datasets.loading.table import Arrays, Table
+from robo_datasets.loading.batching.cache import Cache, aligned
+from robo_datasets.loading.table import Allocate, Arrays, Table
 from robo_datasets.loading.transforms import chain
 
 _SMALLEST_REUSED_BYTES = 64 << 10
-
-
-def aligned(size: int) -> memoryview:
-    raw = np.empty(size + ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw.data[start : start + size]
 
 
 def lend(memory: memoryview, free: collections.deque[memoryview]) -> np.ndarray:
@@ -63,11 +57,11 @@ class Draw:
     cache: Cache | None
     filling: tuple[Future[None], ...] = ()
 
-    def read(self, buffers: Buffers) -> Arrays:
+    def read(self, allocate: Allocate) -> Arrays:
         for future in self.filling:
             with contextlib.suppress(CancelledError):
                 future.exception()  # Only waits. What failed is read again, and raises, where a window needs it.
-        return self.table.read(self.numbers, self.epochs, buffers.empty, self.cache.read_into if self.cache else None)
+        return self.table.read(self.numbers, self.epochs, allocate, self.cache.read_into if self.cache else None)
 
     def divided(self, count: int) -> Iterator["Draw"]:
         for part in np.array_split(np.arange(len(self.rows)), min(count, len(self.rows))):
@@ -92,11 +86,12 @@ def assemble(
 ) -> Arrays:
     """Reads, transforms and stacks. Transforms see a copy of their own, never a cache or an earlier batch."""
     if len(draws) == 1 and not draws[0].table.members[0].stages:
-        return draws[0].read(buffers)
+        return draws[0].read(buffers.empty)
     size = sum(len(draw.rows) for draw in draws)
     batch: Arrays = {}
     expected = None
-    read = functools.partial(Draw.read, buffers=buffers)
+    # Parts of a batch come in every size, and memory kept for each size would pile up.
+    read = functools.partial(Draw.read, allocate=buffers.empty if len(draws) == 1 else np.empty)
     for draw, arrays in zip(draws, readers.map(read, draws) if readers else map(read, draws), strict=True):
         for number, rows, found, values in draw.results(arrays):
             if stopped.is_set():

@@ -23,6 +23,12 @@ _LEAST_CACHED_SHARE = 1 / 8  # Caching less of a camera than this saves too litt
 _locks: dict[int, threading.Lock] = {}  # By process, since a fork may copy a lock while it is held.
 
 
+def aligned(size: int) -> memoryview:
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw.data[start : start + size]
+
+
 def row_bytes(shape: tuple[int, ...], dtype: np.dtype) -> int:
     """Returns the memory that one cached step takes, its flag included. The block shuffle's order depends on it."""
     return 1 + math.prod(shape) * (dtype.itemsize + _TEXT_BYTES * dtype.hasobject)
@@ -148,7 +154,7 @@ class Cache:
         self._shift = self._first_place - pieces.start  # From a step to its place.
         rows = pieces.rows_by_member(table)
         self._starts = np.cumsum(rows) - rows
-        memory = np.empty(self.memory_bytes(table, room), np.uint8) if memory is None else memory
+        memory = np.asarray(aligned(self.memory_bytes(table, room))) if memory is None else memory
         self._stores: dict[str, _Store] = {}
         for name, most in room.rows.items():
             self._stores[name] = store = _Store(table, name, np.minimum(most, rows), self._starts, memory)

@@ -14,8 +14,8 @@ import numpy as np
 
 from robo_datasets.errors import SetupError
 from robo_datasets.loading import order
-from robo_datasets.loading.batching.assembly import Draw, aligned, lend
-from robo_datasets.loading.batching.cache import Cache, Pieces, allot, cached_part, row_bytes
+from robo_datasets.loading.batching.assembly import Draw, lend
+from robo_datasets.loading.batching.cache import Cache, Pieces, aligned, allot, cached_part, row_bytes
 from robo_datasets.loading.batching.streams import Lookahead, Share
 from robo_datasets.loading.member import Member
 from robo_datasets.loading.table import Table
