@@ -126,6 +126,8 @@ class _Store:
         self._otherwise = np.where(is_zero, total, self.nowhere)
 
     def rows(self, places: np.ndarray, members: np.ndarray) -> np.ndarray:
+        if len(self.stops) == 1:  # The same in one call, since each hands over the GIL.
+            return np.asarray(np.minimum(places, self.stops.item()))
         return np.where(places < self.stops[members], places + self._shifts[members], self._otherwise[members])
 
     def holds(self, rows: np.ndarray) -> bool:
