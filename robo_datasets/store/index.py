@@ -47,10 +47,10 @@ class IndexBuilder:
         episode: int,
         first_step: int,
         metadata: Mapping[str, Any],
-        located: Iterable[tuple[int, bytes]],
+        located: Iterable[tuple[int, int, int]],
     ) -> None:
-        """Adds a record. `located` gives the start and bytes of every block, field by field in manifest order."""
-        rows = [(start, len(block), google_crc32c.value(bytes(block)) ^ crc) for start, block in located]
+        """Adds a record. `located` gives each block's start, size and CRC-32C, field by field in manifest order."""
+        rows = [(start, length, own ^ crc) for start, length, own in located]
         self._records.append((offset, size, crc, steps, first_step, episode))
         self._metadata.append(metadata)
         self._blocks.append(np.array(rows, BLOCK_ROW).tobytes())
@@ -76,7 +76,7 @@ class IndexBuilder:
             first_step=first_step,
             metadata=metadata,
             located=(
-                (start, record.data[start:stop])
+                (start, stop - start, records.crc(record.data[start:stop]))
                 for edges in bounds
                 for start, stop in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True)
             ),

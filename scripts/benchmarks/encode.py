@@ -55,7 +55,11 @@ def export_memory(bench: Bench) -> None:
 
 
 def export(kind: str, folder: str, output: str) -> Figures:
-    write = getattr(importlib.import_module(f"robo_datasets.export.{kind}"), f"export_{kind}")
+    write: Callable[..., object]
+    if kind == "series":
+        from robo_datasets.export.series import export_series as write
+    else:
+        from robo_datasets.export.lerobot.export import export_lerobot as write
     return timed(lambda: write(Dataset(folder), output))
 
 

@@ -45,7 +45,7 @@ class _Spool:
             self._size += self.file.write(block)
         except OSError as error:  # No fault of the episode.
             raise SetupError(f"Cannot write to {tempfile.gettempdir()} ({error}). Free it, or set TMPDIR.") from error
-        return _Spooled(self, self._size - len(block), len(block))
+        return _Spooled(self, self._size - len(block), len(block), records.crc(block))
 
 
 @dataclasses.dataclass(slots=True)
@@ -55,6 +55,7 @@ class _Spooled:
     spool: _Spool
     place: int
     size: int
+    crc: int
 
     def __len__(self) -> int:
         return self.size
@@ -161,9 +162,9 @@ class _ShardFile:
             first_step=record.first_step,
             metadata=record.metadata,
             located=(
-                pair
+                (start, len(block), block.crc if isinstance(block, _Spooled) else records.crc(block))
                 for name, column in record.columns.items()
-                for pair in zip(
+                for start, block in zip(
                     itertools.accumulate(map(len, column), initial=starts[STEPS + name]), column, strict=False
                 )
             ),
