@@ -17,7 +17,7 @@ import robo_datasets as rd
 from benchmarks.harness import Bench, Figures, measure
 from robo_datasets.store.dataset import Dataset
 
-CAMERA = "observation/image"
+CAMERA, PUSHT_CAMERA = "observation/image", "observation/img"
 PATCHES = "observation/patches"
 JOB_SECONDS = 25  # The model's own time to aim for.
 BATCH_SIZES = (64, 256, 512)
@@ -99,7 +99,7 @@ def encoding_patches(bench: Bench, pusht: Path) -> None:
     """Takes as many frames of PushT as the model alone needs JOB_SECONDS for."""
     model = bench.fresh_folder()
     alone = measure(save_and_time_dino, folder=pusht, model=model)
-    frames = np.concatenate([episode[CAMERA] for episode in rd.episodes(pusht, fields=[CAMERA], episodes="0:60")])
+    frames = np.concatenate([each[PUSHT_CAMERA] for each in rd.episodes(pusht, fields=[PUSHT_CAMERA], episodes="0:60")])
     episodes = [{CAMERA: part} for part in np.array_split(frames[: alone["frames"]], 4)]
     folder = build_copies(bench.fresh_folder(), episodes, 1)
     whole = measure(encode, folder=folder, model=model, data_dir=bench.fresh_folder(), dtype="float16")
@@ -118,7 +118,7 @@ def save_and_time_dino(folder: str, model: str) -> Figures:
     dino.save_pretrained(model)
     settings = {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 256}}
     Path(model, "preprocessor_config.json").write_text(json.dumps(settings))
-    frames = list(rd.episodes(folder, fields=[CAMERA])[0][CAMERA][:16])
+    frames = list(rd.episodes(folder, fields=[PUSHT_CAMERA])[0][PUSHT_CAMERA][:16])
     pixels = transformers.AutoImageProcessor.from_pretrained(model)(frames, return_tensors="pt")["pixel_values"]
     with torch.inference_mode():
         dino(pixels[:1])
