@@ -292,7 +292,7 @@ def read(file: UPath, start: int | None = None, stop: int | None = None) -> byte
 def read_json(file: UPath) -> Any:
     """Reads a JSON file of bounded size."""
     limits.check(f"bytes in {file}", retried(file.stat).st_size, limits.METADATA_BYTES)
-    refuse_lfs_pointer(content := read(file), str(file))
+    refuse_lfs_pointer(content := read(path(file)), str(file))
     return parse_json(content, where=str(file))
 
 

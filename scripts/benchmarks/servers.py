@@ -110,6 +110,11 @@ def find_weed() -> str | None:
 def s3_server(folder: Path) -> Iterator[str]:
     """Starts SeaweedFS with one bucket, points the environment at it, and yields the bucket's URL."""
     import s3fs
+    from etils.epath import backend
+
+    def forget_connections() -> None:
+        s3fs.S3FileSystem.clear_instance_cache()
+        backend.fsspec_backend._get_filesystem.cache_clear()  # TFDS's paths keep one of their own.
 
     services = [f"{name}.port{grpc}" for name in ("master", "volume", "filer", "s3") for grpc in ("", ".grpc")]
     ports = dict(zip(services, _free_ports(len(services)), strict=True))
@@ -123,7 +128,7 @@ def s3_server(folder: Path) -> Iterator[str]:
         AWS_SECRET_ACCESS_KEY="local",
         AWS_EC2_METADATA_DISABLED="true",
     )
-    s3fs.S3FileSystem.clear_instance_cache()
+    forget_connections()
     try:
         with _running(command, folder):
             _wait_for(lambda: socket.create_connection(("127.0.0.1", ports["s3.port"])).close(), folder)
@@ -134,4 +139,4 @@ def s3_server(folder: Path) -> Iterator[str]:
     finally:
         os.environ.clear()
         os.environ.update(saved)
-        s3fs.S3FileSystem.clear_instance_cache()
+        forget_connections()
