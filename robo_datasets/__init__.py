@@ -66,7 +66,7 @@ registry.register()
 def __getattr__(name: str) -> Any:
     if name not in _EXPORTS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return errors.import_public(f"{__name__}.{_EXPORTS[name]}", name)
+    return globals().setdefault(name, errors.import_public(f"{__name__}.{_EXPORTS[name]}", name))
 
 
 def __dir__() -> list[str]:

@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -333,6 +334,12 @@ def staged(file: UPath, *, durable: bool = True) -> Iterator[Path]:
             with temporary.open("rb+") as stream:  # Windows syncs only what is open for writing.
                 os.fsync(stream.fileno())
         retried(lambda: os.replace(temporary, str(file)))
+
+
+def start_syncing(stream: BinaryIO, start: int, stop: int) -> None:
+    """Has the disk take part of a file while more is made, so that the sync at its end is short."""
+    if sys.platform == "linux":  # It starts writing such pages out, and keeps them in its cache.
+        os.posix_fadvise(stream.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)
 
 
 def move(source: UPath, target: UPath) -> None:

@@ -235,9 +235,10 @@ class Options:
 
     def wants(self, field: str) -> bool:
         """Tells whether a step field of the source will be read. The build drops the others, so this spares work."""
-        return self.fields is None or any(
-            covers(name, field) or covers(name, self.renamed(field)) for name in self.fields
-        )
+        if self.fields is None:
+            return True
+        groups = tuple(f"{name}/" for name in self.fields)
+        return f"{field}/".startswith(groups) or f"{self.renamed(field)}/".startswith(groups)
 
 
 _ALWAYS_STORED = (

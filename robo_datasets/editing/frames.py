@@ -13,6 +13,7 @@ import numpy as np
 from robo_datasets import limits
 from robo_datasets.errors import Error, SetupError, in_user_code
 from robo_datasets.store.codecs import images
+from robo_datasets.store.shelves import Shelved
 from robo_datasets.store.wire import Malformed
 
 
@@ -31,6 +32,10 @@ class Reel(abc.ABC):
 
     def runs(self) -> Iterator[np.ndarray] | None:
         """Yields all the raw frames several to an array, where that is quicker than one by one."""
+        return None
+
+    def shelved(self) -> Sequence[Shelved] | None:
+        """Returns where each frame lies, if they are image files in a record, and each decodes as the first does."""
         return None
 
     def confirm(self) -> None:  # noqa: B027
@@ -218,7 +223,9 @@ class Frames:
         if not len(self.reel):
             raise Error(f"{self.name!r} has no frames. Remove the episode, or leave the camera out with --fields.")
         item = next(self.reel.read(self.positions[:1] if len(self) else np.zeros(1, int)))
-        frame = np.array(self.decode(item, 0))
+        frame = self.decode(item, 0)
+        if self.maps or self.reel.kind != "encoded":
+            frame = np.array(frame)  # The reader may reuse its memory.
         if self.maps and self.decode(item, 0).tobytes() != frame.tobytes():
             raise SetupError(
                 f"The function mapped over {self.name!r} gives two results for one frame. It runs on a frame more than "

@@ -18,6 +18,7 @@ from robo_datasets.sources.source import EpisodeRef, Source
 from robo_datasets.store import locate, manifest, tfds_folder
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import METADATA
+from robo_datasets.store.shelves import Shelved
 from robo_datasets.store.stored_video import StoredVideo
 
 EARLIER_LOSS = "an earlier build encoded it with loss"
@@ -107,6 +108,10 @@ class _Files(Reel):
             start = min(steps)
             frames = _read(self._dataset, self._position, self._name, start, max(steps) + 1)
             yield from (frames[step - start] for step in steps)
+
+    def shelved(self) -> list[Shelved]:
+        with _blaming_the_dataset():
+            return self._dataset.shelved(self._position, self._name)
 
 
 class _Video(StoredVideo, Reel):

@@ -6,7 +6,7 @@ import io
 import urllib.parse
 import urllib.request
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,13 +15,14 @@ from upath import UPath
 
 from robo_datasets import files, limits, progress
 from robo_datasets.editing.episode import Column, Episode, LeftOut
+from robo_datasets.editing.frames import Reel
 from robo_datasets.errors import Error, SetupError, counted
 from robo_datasets.retries import PerThread, http_status
 from robo_datasets.sources.columns import digest, has_room_for
 from robo_datasets.sources.io.downloads import Downloads
 from robo_datasets.sources.source import EpisodeRef, Source
-from robo_datasets.store import records, tfds_folder, wire
-from robo_datasets.store.codecs import images
+from robo_datasets.store import records, shelves, tfds_folder, wire
+from robo_datasets.store.codecs import images, jpeg
 from robo_datasets.store.fields import METADATA, STEPS, Field
 from robo_datasets.store.manifest import DATASET_INFO, FEATURES, MANIFEST
 
@@ -185,10 +186,30 @@ def _column(field: Field, record: bytes, spans: dict[str, wire.Span]) -> Column 
     found = (record[start:stop] for _, start, stop in wire.items(record, span.start, span.stop))
     kind = images.format_of(next(found, b""))
     warnings = [tfds_folder.contradiction(field, kind)] if kind and kind != field.encoding else []
-    data = memoryview(record)
-    return _described(
-        field, lambda: [data[start:stop] for _, start, stop in wire.items(record, span.start, span.stop)], warnings
-    )
+    return _described(field, lambda: _Files(record, span), warnings)
+
+
+class _Files(Reel):
+    """A camera's image files, left in their record."""
+
+    kind = "encoded"
+
+    def __init__(self, record: bytes, span: wire.Span) -> None:
+        _, starts, stops = np.array([*wire.items(record, span.start, span.stop)], np.int64).reshape(-1, 3).T
+        self._files, self._start = wire.Packed(record, starts, stops), span.start
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def read(self, positions: np.ndarray) -> Iterator[bytes]:
+        return map(self._files.__getitem__, positions.tolist())
+
+    def shelved(self) -> list[shelves.Shelved] | None:
+        found, sizes = self._files, np.diff(self._files.stops, prepend=self._start).tolist()
+        ours = wire.Packed.of_blocks(b"", sizes)  # Another writer may spell a length in more bytes.
+        if (ours.starts + self._start == found.starts).all() and jpeg.are_like(found, jpeg.head_of(found[0])):
+            return shelves.in_memory(found.data, self._start, sizes)
+        return None
 
 
 def _decoded(field: Field, record: bytes, span: wire.Span) -> np.ndarray:

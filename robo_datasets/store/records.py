@@ -8,12 +8,12 @@ from typing import BinaryIO
 
 import google_crc32c
 
+from robo_datasets.store import shelves
 from robo_datasets.store.wire import Malformed
 
 HEADER_BYTES = 12
 FOOTER_BYTES = 4
 MAX_RECORD_BYTES = (2 << 30) - 1  # Where protobuf stops.
-_JOINED_BYTES = 4 << 20
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -43,13 +43,13 @@ def masked(value: int) -> int:
     return ((value >> 15 | value << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def write_record(write: Callable[[bytes], object], pieces: Sequence[bytes]) -> tuple[int, int]:
-    """Frames the pieces as one record, joining only a small one. Returns the data's size and the footer's checksum."""
+def write_record(write: Callable[[bytes], object], pieces: Sequence[shelves.Block]) -> tuple[int, int]:
+    """Frames the pieces as one record. Returns the data's size and the footer's checksum."""
     size = sum(map(len, pieces))
     length = struct.pack("<Q", size)
     write(length + struct.pack("<I", masked(crc(length))))
     running = 0
-    for piece in [b"".join(pieces)] if size <= _JOINED_BYTES else map(bytes, pieces):
+    for piece in shelves.joined(pieces):
         running = google_crc32c.extend(running, piece)
         write(piece)
     write(struct.pack("<I", masked(running)))

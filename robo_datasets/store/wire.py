@@ -6,8 +6,8 @@ A message takes four times its size in memory, and its parser does not say where
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from typing import Any, Literal
 
 import numpy as np
 
@@ -50,6 +50,11 @@ class Packed:
         whole = np.array(sizes, np.int64)
         stops = whole.cumsum()
         return cls(data, stops - whole + _LONGER_FROM.searchsorted(whole, "right") + 2, stops)
+
+    @classmethod
+    def of(cls, strings: Sequence[bytes]) -> "Packed":
+        bounds = np.cumsum([0, *map(len, strings)])
+        return cls(b"".join(strings), bounds[:-1], bounds[1:])
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -124,13 +129,13 @@ def unpack_integers(data: Buffer) -> np.ndarray:
     return values.view(np.int64)
 
 
-def example_pieces(features: Mapping[str, tuple[Wire, Sequence[bytes]]]) -> tuple[list[bytes], dict[str, int]]:
+def example_pieces(features: Mapping[str, tuple[Wire, Sequence[Sized]]]) -> tuple[list[Any], dict[str, int]]:
     """Lays out an Example from each feature's encoded blocks, copying none of them.
 
     Returns the pieces to write in turn, and where each feature's first block will lie. Keys are sorted, so the
     bytes repeat.
     """
-    pieces: list[bytes] = []
+    pieces: list[Sized] = []
     starts = {}
     position = 0
     for key in sorted(features, key=str.encode):

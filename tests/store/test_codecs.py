@@ -6,7 +6,7 @@ import toy
 
 import robo_datasets as rd
 from robo_datasets.building.convert import shard
-from robo_datasets.store import records
+from robo_datasets.store import shelves
 from robo_datasets.store.codecs import CODECS
 from robo_datasets.store.codecs.codec import Codec
 from robo_datasets.store.dataset import Dataset
@@ -52,7 +52,8 @@ def test_frames_that_waited_on_disk_give_the_same_files(tmp_path, monkeypatch):
     monkeypatch.setattr(shard, "RECORD_BYTES", 3000)
     held = toy.build(tmp_path / "held", [toy.episode(20)])
     monkeypatch.setattr(shard, "_HELD_BYTES", 0)
-    monkeypatch.setattr(records, "_JOINED_BYTES", 0)
+    monkeypatch.setattr(shelves, "PIECE_BYTES", 300)
+    monkeypatch.setattr(shelves, "_SPOOL_BYTES", 1000)
     spooled = toy.build(tmp_path / "spooled", [toy.episode(20)])
     assert Dataset(spooled).manifest.shards == Dataset(held).manifest.shards  # These hold both files' SHA-256.
     assert rd.verify(spooled).steps == 20

@@ -2,9 +2,8 @@
 
 import itertools
 import math
-import re
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,17 +11,18 @@ from robo_datasets.building.convert.notes import Remarks
 from robo_datasets.editing.frames import Frames
 from robo_datasets.options import Options
 from robo_datasets.store import wire
-from robo_datasets.store.codecs import images, png
+from robo_datasets.store.codecs import images, jpeg, png
 from robo_datasets.store.codecs.codec import Run
 from robo_datasets.store.codecs.frames import CameraCodec, ImageFiles
 from robo_datasets.store.codecs.video import VideoWriter
 from robo_datasets.store.fields import Field
+from robo_datasets.store.shelves import Shelved
 from robo_datasets.store.stored_video import StoredVideo
 
 _PNG_UP_TO_PIXELS = 128 * 128  # For frames that were lossy already. Above this, PNG takes four times the room.
 _BLACK_UP_TO = 3  # Codecs leave a little noise in black.
 _SAMPLE_FRAMES = 12
-_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")  # In a JPEG's coded data, only the one at its end.
+_CHECKED_BYTES = 384 << 10  # Of JPEGs, in one call. More would take fresh pages each time.
 
 
 class Camera:
@@ -63,23 +63,29 @@ class Camera:
         """Yields the source's own file for each frame where that can be copied, and otherwise the pixels."""
         frames, takes_either = self._frames, self._is_default_images
         tried = head = b""
-        for step, item in enumerate(frames.items()):
-            copy = bytes(item) if self._keeps_bytes else None
-            if copy and not takes_either and images.format_of(copy) != self.field.encoding:
-                copy = None
-            if copy and (copy == tried or (not self._is_black and (frames.reel.is_checked or _is_like(copy, head)))):
-                yield copy
+        items: Iterator[Any] = frames.items()
+        step = 0
+        for run in _runs(map(bytes, items)) if self._keeps_bytes else ([item] for item in items):
+            if head and not self._is_black and jpeg.are_like(wire.Packed.of(run), head):
+                yield from run
+                step += len(run)
                 continue
-            frame = frames.decode(item, step) if step else frames.first
-            if (frame.shape, frame.dtype) != (frames.first.shape, frames.dtype):
-                raise frames.uneven(step, frame)
-            self._look_for_light(frame)
-            tried, head = (copy, _jpeg_head(copy)) if copy else (b"", b"")
-            yield copy or frame
+            for item in run:
+                copy = item if self._keeps_bytes else None
+                if copy and not takes_either and images.format_of(copy) != self.field.encoding:
+                    copy = None
+                if not (copy and (copy == tried or (frames.reel.is_checked and not self._is_black))):
+                    item = frames.decode(item, step) if step else frames.first
+                    if (item.shape, item.dtype) != (frames.first.shape, frames.dtype):
+                        raise frames.uneven(step, item)
+                    self._look_for_light(item)
+                    tried, head = (copy, jpeg.head_of(copy)) if copy else (b"", b"")
+                yield copy or item
+                step += 1
         self._finish()
 
-    def encoded(self) -> Iterator[bytes]:
-        """Yields the byte string of each step."""
+    def encoded(self) -> Iterator[bytes | Shelved]:
+        """Yields the byte string of each step, or where a built dataset has the step's whole block."""
         self._writer = self.codec.writer(self._options)
         for item in self._items():
             self._bytes += len(item)
@@ -115,18 +121,22 @@ class Camera:
     def _chosen(self) -> tuple[object, np.ndarray]:
         return self._frames.reel, self._frames.positions
 
-    def _items(self) -> Iterator[bytes]:
+    def _items(self) -> Iterator[bytes | Shelved]:
         frames = self._frames
+        self._look_for_light(frames.first)
         if not frames.maps and (copied := self._writer.copy(*self._chosen())):
             text = "video packets copied, so each frame equals the source's; `verify` decodes them to find any damage"
             self._remarks.add("conversion", self._name, text)
             yield from copied
-            self._look_for_light(frames.first)
             for frame in frames.pixels() if self._is_black else ():
                 self._look_for_light(frame)
                 if not self._is_black:
                     break
             self._finish()
+            return
+        if self._keeps_bytes and self._is_default_images and not self._is_black and (blocks := frames.reel.shelved()):
+            self._report_encoding(copied=True)
+            yield from map(blocks.__getitem__, frames.positions.tolist())
             return
         is_plain = self.field.encoding == "png" and frames.dtype == np.uint8 and frames.chosen is None
         if is_plain and not frames.maps and (runs := frames.reel.runs()) and not png.wants_filter(frames.first):
@@ -149,7 +159,9 @@ class Camera:
         self._finish()
 
     def _look_for_light(self, pixels: np.ndarray) -> None:
-        self._is_black = self._is_black and bool(pixels.max() <= (_BLACK_UP_TO if pixels.shape[-1] > 1 else 0))
+        level = _BLACK_UP_TO if pixels.shape[-1] > 1 else 0
+        glimpse = pixels.flat[:: 1 + pixels.size // 256]  # So few values are compared without releasing the GIL.
+        self._is_black = self._is_black and bool(glimpse.max() <= level and pixels.max() <= level)
 
     def _finish(self) -> None:
         self._frames.reel.confirm()
@@ -173,13 +185,9 @@ def psnr(one: np.ndarray, other: np.ndarray) -> float:
     return 10 * math.log10(255**2 / error) if error else math.inf
 
 
-def _jpeg_head(file: bytes) -> bytes:
-    """Returns all that precedes a JPEG's coded data, and nothing for another kind of file."""
-    scan = file.find(b"\xff\xda") if images.format_of(file) == "jpeg" else -1
-    return file[: scan + 2 + int.from_bytes(file[scan + 2 : scan + 4], "big")] if scan > 0 else b""
-
-
-def _is_like(file: bytes, head: bytes) -> bool:
-    """Tells a whole JPEG with the very head of one that decoded. A decoder finds no other fault, so none is run."""
-    marker = _MARKER.search(file, len(head)) if head and file.startswith(head) else None
-    return marker is not None and marker[0] == b"\xff\xd9" and marker.end() == len(file)
+def _runs(files: Iterator[bytes]) -> Iterator[list[bytes]]:
+    """Yields the first file alone, which is always decoded, and then the others several at a time."""
+    for first in files:
+        yield [first]
+        while run := [*itertools.islice(files, 1 + _CHECKED_BYTES // (len(first) + 4096))]:
+            yield run

@@ -3,8 +3,6 @@
 import dataclasses
 import hashlib
 import itertools
-import tempfile
-import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
@@ -22,47 +20,15 @@ from robo_datasets.building.convert.spec import Spec
 from robo_datasets.building.output.workspace import Receipt, Workspace
 from robo_datasets.building.run.workers import Tick
 from robo_datasets.editing.episode import LeftOut
-from robo_datasets.errors import SetupError
 from robo_datasets.progress import size_text
-from robo_datasets.store import records, wire
+from robo_datasets.store import records, shelves, wire
 from robo_datasets.store.fields import METADATA, STEPS
 from robo_datasets.store.index import IndexBuilder
 from robo_datasets.store.manifest import Note, Skipped
 
 RECORD_BYTES = 512 << 20  # A longer episode continues in the next record.
+_SYNC_BYTES = 2 << 20
 _HELD_BYTES = 16 << 20  # A record's further frames wait on disk, so that a long episode takes no more memory.
-
-
-class _Spool:
-    """A temporary file of blocks, which goes when the last of them does."""
-
-    def __init__(self) -> None:
-        self.file, self._size = tempfile.TemporaryFile(), 0  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
-
-    def add(self, block: bytes) -> "_Spooled":
-        try:
-            self._size += self.file.write(block)
-        except OSError as error:  # No fault of the episode.
-            raise SetupError(f"Cannot write to {tempfile.gettempdir()} ({error}). Free it, or set TMPDIR.") from error
-        return _Spooled(self, self._size - len(block), len(block), records.crc(block))
-
-
-@dataclasses.dataclass(slots=True)
-class _Spooled:
-    """Stands for a block in `len` and `bytes`. All are added before any is read."""
-
-    spool: _Spool
-    place: int
-    size: int
-    crc: int
-
-    def __len__(self) -> int:
-        return self.size
-
-    def __bytes__(self) -> bytes:
-        self.spool.file.seek(self.place)
-        return self.spool.file.read(self.size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +36,7 @@ class EncodedRecord:
     first_step: int
     steps: int
     metadata: dict[str, object]
-    columns: dict[str, list[bytes]]  # Each step field's blocks.
+    columns: dict[str, list[shelves.Block]]  # Each step field's blocks.
 
 
 def encode_records(episode: PreparedEpisode, spec: Spec, tick: Tick) -> Iterator[EncodedRecord]:
@@ -78,7 +44,7 @@ def encode_records(episode: PreparedEpisode, spec: Spec, tick: Tick) -> Iterator
     frames: dict[str, list[Any]] = {name: [] for name in episode.cameras}
 
     def record(start: int, stop: int) -> EncodedRecord:
-        columns = {
+        columns: dict[str, Any] = {
             field.name: frames[field.name]
             if field.is_camera
             else field.codec.encode(episode.values(field.name, start, stop))
@@ -93,20 +59,20 @@ def encode_records(episode: PreparedEpisode, spec: Spec, tick: Tick) -> Iterator
         return
 
     start = steps = held = 0
-    spool = None
+    spools = [shelves.Spool() for _ in frames]
     # Strict, so that each camera runs to its end, where it checks its count.
     for encoded in zip(*(camera.encoded() for camera in episode.cameras.values()), strict=True):
         size = tensor_bytes + sum(map(len, encoded))
         if held and held + size > RECORD_BYTES:
             yield record(start, steps)
-            start, held, spool = steps, 0, None
+            start, held, spools = steps, 0, [shelves.Spool() for _ in frames]
             encoded = tuple(camera.reopen(item) for camera, item in zip(episode.cameras.values(), encoded, strict=True))
             for column in frames.values():
                 column.clear()  # In place, so that the caller's reference to the record holds no memory either.
-        if held > _HELD_BYTES:
-            spool = spool or _Spool()
-        for column, frame in zip(frames.values(), encoded, strict=True):
-            column.append(spool.add(wire.tagged(frame)) if spool else wire.tagged(frame))
+        for column, spool, frame in zip(frames.values(), spools, encoded, strict=True):
+            if not isinstance(frame, shelves.Shelved):
+                frame = spool.add(wire.tagged(frame)) if held > _HELD_BYTES else wire.tagged(frame)
+            column.append(frame)
         steps, held = steps + 1, held + size
         tick(0)
     yield record(start, steps)
@@ -132,26 +98,27 @@ class _ShardFile:
     def __init__(self, stream: BinaryIO, spec: Spec) -> None:
         self._stream, self._spec = stream, spec
         self.index = IndexBuilder()
-        self.digest = hashlib.sha256()
+        self.digest, self.size = hashlib.sha256(), 0
+        self._syncing = 0
         self.commit()
 
     def commit(self) -> None:
-        self._committed = (self._stream.tell(), len(self.index), self.digest.copy())
+        self._committed = (self.size, len(self.index), self.digest.copy())
 
     def roll_back(self) -> None:
-        position, count, digest = self._committed
-        self._stream.seek(position)
+        self.size, count, digest = self._committed
+        self._stream.seek(self.size)
         self._stream.truncate()
         self.index.truncate(count)
         self.digest = digest.copy()
 
     def append(self, record: EncodedRecord, episode_index: int) -> None:
-        features = {STEPS + field.name: (field.codec.wire, record.columns[field.name]) for field in self._spec.fields}
+        features: dict[str, Any] = {STEPS + f.name: (f.codec.wire, record.columns[f.name]) for f in self._spec.fields}
         for field in self._spec.metadata:
             value = np.array([record.metadata[field.name]], field.array_dtype)
             features[METADATA + field.name] = (field.codec.wire, field.codec.encode(value))
         pieces, starts = wire.example_pieces(features)
-        offset = self._stream.tell() + records.HEADER_BYTES
+        offset = self.size + records.HEADER_BYTES
         size, crc = records.write_record(self._write, pieces)
         self.index.add(
             offset=offset,
@@ -162,17 +129,23 @@ class _ShardFile:
             first_step=record.first_step,
             metadata=record.metadata,
             located=(
-                (start, len(block), block.crc if isinstance(block, _Spooled) else records.crc(block))
+                row
                 for name, column in record.columns.items()
-                for start, block in zip(
-                    itertools.accumulate(map(len, column), initial=starts[STEPS + name]), column, strict=False
+                for row in zip(
+                    itertools.accumulate(map(len, column), initial=starts[STEPS + name]),
+                    map(len, column),
+                    shelves.checksums(column),
+                    strict=False,
                 )
             ),
         )
 
     def _write(self, data: bytes) -> None:
         self.digest.update(data)
-        self._stream.write(data)
+        self.size += self._stream.write(data)
+        if self.size > self._syncing + _SYNC_BYTES:
+            files.start_syncing(self._stream, self._syncing, self.size)
+            self._syncing = self.size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,7 +164,7 @@ class ShardWriter:
         gathered: list[Note] = []
         dropped: list[int] = []
         skipped, non_finite, lossy = [], Counter[str](), set[str]()
-        with files.staged(shard_file) as temporary, temporary.open("wb", buffering=1 << 20) as stream:
+        with files.staged(shard_file) as temporary, temporary.open("wb", buffering=shelves.PIECE_BYTES // 4) as stream:
             shard = _ShardFile(stream, self.spec)
             for item in plan.items():
                 tick(0)
@@ -215,9 +188,7 @@ class ShardWriter:
                         non_finite += episode.remarks.non_finite
                         lossy |= episode.remarks.lossy_cameras
                 tick(1)
-            content, entry = shard.index.finish(
-                file=shard_file.name, size=stream.tell(), sha256=shard.digest.hexdigest()
-            )
+            content, entry = shard.index.finish(file=shard_file.name, size=shard.size, sha256=shard.digest.hexdigest())
         files.write(index_file, content)
         receipt = Receipt(
             shard=entry,

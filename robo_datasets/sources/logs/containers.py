@@ -333,12 +333,14 @@ class _Sqlite(Container):
             for number, *about in database.execute("SELECT id, name, type, serialization_format FROM topics"):
                 if handler := listen(Channel(*about, *definitions.get(about[1], ("", b"")))):  # type: ignore[call-arg]
                     handlers[int(number)] = handler
-            chosen = f"topic_id IN ({','.join(map(str, handlers))})"
+            chosen = f"CASE WHEN topic_id IN ({','.join(map(str, handlers))}) THEN data END"
+            self.count = 0
             for row, number, time, data in database.execute(
-                f"SELECT id, topic_id, timestamp, data FROM messages WHERE {chosen} ORDER BY id"
+                f"SELECT id, topic_id, timestamp, {chosen} FROM messages ORDER BY id"
             ):
-                handlers[number](time, memoryview(data), 0, row)
-            [self.count] = database.execute("SELECT count(*) FROM messages").fetchone()
+                self.count += 1
+                if handler := handlers.get(number):
+                    handler(time, memoryview(data), 0, row)
 
     def payloads(self, addresses: Iterable[list[int]]) -> Iterator[Any]:
         with self._opened() as database:

@@ -162,6 +162,8 @@ class _Part:
             )
         if () in groups:
             return [self._unnamed(groups[()])]
+        if len(groups) == 1:  # As is usual. A long log's numbers are then never copied.
+            return [self._track(index, self._values(names), names=names) for names, index in groups.items()]
 
         # Two publishers may each send their own joints. Only names that always come together share a track.
         together: dict[tuple[Names, ...], list[str]] = {}
