@@ -3,7 +3,7 @@
 import functools
 import io
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import google_crc32c
@@ -23,6 +23,7 @@ Request = tuple[int, str, int, int]  # An episode's position, a field, and a sta
 
 # An index this small is kept whole, which halves the requests of every read.
 _HELD_LOCAL_BYTES, _HELD_BUCKET_BYTES = 1 << 20, 8 << 20
+_GONE = "it has gone since the dataset was opened"
 _IN_PLACE_BYTES = 16 << 10  # From this size on, a call for each step costs less than copying it.
 
 
@@ -164,8 +165,11 @@ class Dataset:
             blocks += shelves.laid_out(shelf, offset, sizes, (crc ^ record_crc for crc in crcs))
         return blocks
 
-    def _read_shard(self, shard: manifest.Shard, start: int, stop: int) -> bytes:
-        return self._read(self.shard_folder, [(shard.file, start, stop)])[0]
+    def _read_shard(self, shard: manifest.Shard, spans: shelves.Spans) -> Iterator[bytes]:
+        try:
+            yield from ranges.each(self.shard_folder, shard.file, spans)
+        except FileNotFoundError as error:
+            raise self._damaged(self.shard_folder / shard.file, _GONE) from error
 
     def read_many(self, requests: Sequence[Request]) -> list[np.ndarray]:
         """As `read`, with the file access of all the requests done together."""
@@ -207,7 +211,7 @@ class Dataset:
                             if not is_whole or google_crc32c.extend(prefix_crc, step) ^ record_crc != crc:
                                 raise self._mismatch(shard, requests[request])
             except FileNotFoundError as error:
-                raise self._damaged(self.shard_folder / name, "it has gone since the dataset was opened") from error
+                raise self._damaged(self.shard_folder / name, _GONE) from error
 
     def fetch_decodable(self, groups: Sequence[Sequence[Request]]) -> list[list[Run]]:
         """As `fetch`, giving the runs of each group of requests, which are for one field and will be decoded in turn.

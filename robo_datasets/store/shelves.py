@@ -15,15 +15,17 @@ from robo_datasets.errors import SetupError
 
 # Bytes go to a shard in pieces of about this size. Larger ones leave the processor's cache between checksum, hash and
 # write, and smaller ones make threads trade the interpreter's lock more often.
-PIECE_BYTES = 1 << 20
+PIECE_BYTES = 768 << 10
 _SPOOL_BYTES = 32 << 20
+
+Spans = Sequence[tuple[int, int]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Shelf:
-    """How to read from a start to a stop, and for a file, the error for bytes that have changed."""
+    """How to read each start and stop in turn, and for a file, the error for bytes that have changed."""
 
-    read: Callable[[int, int], Any]
+    read: Callable[[Spans], Iterable[Any]]
     damaged: Callable[[], Exception] | None = None
 
 
@@ -50,7 +52,8 @@ def laid_out(shelf: Shelf, start: int, sizes: Sequence[int], crcs: Iterable[int]
 
 def in_memory(data: bytes, start: int, sizes: Sequence[int]) -> list[Shelved]:
     view = np.frombuffer(data, np.uint8)
-    return laid_out(Shelf(lambda start, stop: view[start:stop]), start, sizes, _checksums(view[start:], sizes))
+    shelf = Shelf(lambda spans: (view[first:stop] for first, stop in spans))
+    return laid_out(shelf, start, sizes, _checksums(view[start:], sizes))
 
 
 class Spool:
@@ -74,12 +77,11 @@ class Spool:
         return Shelved(self._shelf, self._size - len(block), len(block), google_crc32c.value(block))
 
 
-def _take(file: IO[bytes], start: int, stop: int) -> bytes:
-    file.seek(start)
-    data = file.read(stop - start)
-    if stop >= _SPOOL_BYTES:
-        file.close()
-    return data
+def _take(file: IO[bytes], spans: Spans) -> Iterator[bytes]:
+    with file:
+        for start, stop in spans:
+            file.seek(start)
+            yield file.read(stop - start)
 
 
 def _spool_fault(cause: object) -> SetupError:
@@ -93,8 +95,7 @@ def checksums(blocks: Iterable[Block]) -> list[int]:
 def joined(blocks: Iterable[Block]) -> Iterator[Any]:
     """Yields the blocks' bytes in a few buffers. Those from a file have passed their checksums."""
     for shelf, group in itertools.groupby(blocks, key=lambda block: getattr(block, "shelf", None)):
-        for run in _runs(group):
-            yield _fetched(shelf, run) if shelf else b"".join(run)
+        yield from _fetched(shelf, [*_runs(group)]) if shelf else map(b"".join, _runs(group))
 
 
 def _runs(blocks: Iterable[Any]) -> Iterator[list[Any]]:
@@ -110,13 +111,14 @@ def _runs(blocks: Iterable[Any]) -> Iterator[list[Any]]:
     yield run
 
 
-def _fetched(shelf: Shelf, run: list[Shelved]) -> Any:
-    data = shelf.read(start := run[0].place, stop := run[-1].place + run[-1].size)
-    if shelf.damaged:
-        found = _checksums(np.frombuffer(data, np.uint8), [block.size for block in run])
-        if len(data) != stop - start or found != [block.crc for block in run]:
-            raise shelf.damaged()
-    return data
+def _fetched(shelf: Shelf, runs: list[list[Shelved]]) -> Iterator[Any]:
+    spans = [(run[0].place, run[-1].place + run[-1].size) for run in runs]
+    for run, (start, stop), data in zip(runs, spans, shelf.read(spans), strict=True):
+        if shelf.damaged:
+            found = _checksums(np.frombuffer(data, np.uint8), [block.size for block in run])
+            if len(data) != stop - start or found != [block.crc for block in run]:
+                raise shelf.damaged()
+        yield data
 
 
 def _checksums(data: np.ndarray, sizes: Sequence[int]) -> list[int]:

@@ -27,7 +27,7 @@ from robo_datasets.store.index import IndexBuilder
 from robo_datasets.store.manifest import Note, Skipped
 
 RECORD_BYTES = 512 << 20  # A longer episode continues in the next record.
-_SYNC_BYTES = 2 << 20
+_SYNC_BYTES = 4 << 20
 _HELD_BYTES = 16 << 20  # A record's further frames wait on disk, so that a long episode takes no more memory.
 
 
@@ -128,16 +128,7 @@ class _ShardFile:
             episode=episode_index,
             first_step=record.first_step,
             metadata=record.metadata,
-            located=(
-                row
-                for name, column in record.columns.items()
-                for row in zip(
-                    itertools.accumulate(map(len, column), initial=starts[STEPS + name]),
-                    map(len, column),
-                    shelves.checksums(column),
-                    strict=False,
-                )
-            ),
+            located=itertools.chain(*(_rows(column, starts[STEPS + name]) for name, column in record.columns.items())),
         )
 
     def _write(self, data: bytes) -> None:
@@ -146,6 +137,11 @@ class _ShardFile:
         if self.size > self._syncing + _SYNC_BYTES:
             files.start_syncing(self._stream, self._syncing, self.size)
             self._syncing = self.size
+
+
+def _rows(blocks: Sequence[shelves.Block], start: int) -> Iterator[tuple[int, int, int]]:
+    sizes = [*map(len, blocks)]
+    return zip(itertools.accumulate(sizes, initial=start), sizes, shelves.checksums(blocks), strict=False)
 
 
 @dataclasses.dataclass(frozen=True)

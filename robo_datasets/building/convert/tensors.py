@@ -63,7 +63,8 @@ class Tensor:
         limits.check(f"bytes in {name!r}", (stop - start) * self.field.size, limits.CHUNK_BYTES)
         values = np.asarray(self._values[start:stop])
         if self.field.is_text:
-            return np.array([_as_text(name, item) for item in values.ravel().tolist()], object).reshape(values.shape)
+            texts = [item if type(item) is str else _as_text(name, item) for item in values.ravel().tolist()]
+            return np.array(texts, object).reshape(values.shape)
         if self._origin:
             values = values - self._origin
         with np.errstate(over="ignore", invalid="ignore"):

@@ -31,7 +31,8 @@ class Plain(Codec):
     def encode(self, values: np.ndarray) -> list[bytes]:
         runs = (values[start : start + self.block_steps] for start in range(0, len(values), self.block_steps))
         if self.wire == "bytes":
-            return [b"".join(wire.tagged(text.encode(errors="surrogateescape")) for text in run.flat) for run in runs]
+            entries = {text: wire.tagged(text.encode(errors="surrogateescape")) for text in set(values.flat)}
+            return [b"".join(map(entries.__getitem__, run.flat)) for run in runs]
         if self.wire == "float":
             return [run.astype("<f4", copy=False).tobytes() for run in runs]
         return [wire.pack_integers(run) for run in runs]
