@@ -292,8 +292,9 @@ def read(file: UPath, start: int | None = None, stop: int | None = None) -> byte
 
 def read_json(file: UPath) -> Any:
     """Reads a JSON file of bounded size."""
-    limits.check(f"bytes in {file}", retried(file.stat).st_size, limits.METADATA_BYTES)
-    refuse_lfs_pointer(content := read(path(file)), str(file))
+    limits.check(f"bytes in {file}", size := retried(file.stat).st_size, limits.METADATA_BYTES)
+    span = (0, limits.METADATA_BYTES) if size and isinstance(file, _BucketPath) else ()  # Else s3fs asks its size too.
+    refuse_lfs_pointer(content := read(path(file), *span), str(file))
     return parse_json(content, where=str(file))
 
 

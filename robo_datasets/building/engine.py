@@ -82,20 +82,18 @@ class Job:
 def build(request: Request) -> str:
     """Builds the dataset, or appends to it, unless that is already done. Returns the report."""
     target, work = request.target, request.target.workspace.folder
-    just_published = False
-    if publish.is_pending(target):
-        with lock.held(work):
-            just_published = publish.complete(target)
-    if just_published:
-        progress.say(f"Completed the publishing of {target.full_name}, which an earlier run had begun.")
     if request.append:
         with lock.held(work) as check_lock:  # From the start, since the job depends on what the dataset holds.
-            publish.complete(target)
+            _complete_earlier(target)
             job = Job.of(request)
             if not (job.listing.items or job.listing.excluded):
                 return _nothing_to_add(job, target)
             return _carry_out(request, job, _announced_plan(job, target), check_lock)
 
+    just_published = False
+    if publish.is_pending(target):
+        with lock.held(work):
+            just_published = _complete_earlier(target)
     unchanged = f"{target.full_name} is already built in {target.folder}; nothing to do."
     source, location = request.sources[0]
     if target.is_built and not request.overwrite and source is not None and location is None:
@@ -121,6 +119,12 @@ def build(request: Request) -> str:
     with lock.held(work) as check_lock:
         just_published = publish.complete(target)  # Another build may have got further while this one waited.
         return unchanged if is_done() else _carry_out(request, job, plan, check_lock)
+
+
+def _complete_earlier(target: Target) -> bool:
+    if is_published := publish.complete(target):
+        progress.say(f"Completed the publishing of {target.full_name}, which an earlier run had begun.")
+    return is_published
 
 
 def _announced_plan(job: Job, target: Target) -> plans.Plan:

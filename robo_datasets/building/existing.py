@@ -18,8 +18,10 @@ def opened(target: Target) -> Dataset:
     try:
         tfds_folder.read_info(target.folder)
         tfds_folder.read_spec(target.folder)
-        if tfds_folder.built_by_us(target.folder):
-            return Dataset(target.folder)
+        if (target.folder / manifest.MANIFEST).is_file():
+            dataset = Dataset(target.folder)
+            if dataset.manifest.source.format != tfds_folder.INDEXED:
+                return dataset
     except Error as error:
         hint = "" if "--overwrite" in str(error) else " To build it again, pass --overwrite."
         raise SetupError(f"{target.full_name} is built, but damaged. {error}{hint}") from error

@@ -108,7 +108,7 @@ def publish(
         }
     journal = _Journal(moves, {ledger_name: ledger_content.decode(), **documents}, appends=base is not None)
     files.write(target.workspace.folder / _JOURNAL, manifest.to_json(journal))
-    if not complete(target):
+    if not _carry_out(journal, target):
         raise Error(f"Files vanished from {target.workspace.folder} while publishing. Run the same command again.")
     return built
 
@@ -141,8 +141,12 @@ def complete(target: Target) -> bool:
     """Carries out the journal, from wherever it was cut off. Returns whether that published a dataset."""
     if not is_pending(target):
         return False
+    file = target.workspace.folder / _JOURNAL
+    return _carry_out(manifest.from_json(files.read_json(file), _Journal, where=file), target)
+
+
+def _carry_out(journal: _Journal, target: Target) -> bool:
     work, folder = target.workspace.folder, target.folder
-    journal = manifest.from_json(files.read_json(work / _JOURNAL), _Journal, where=work / _JOURNAL)
     waiting, placed = files.sizes(work), files.sizes(folder)
     is_whole = all(waiting.get(old, placed.get(new)) == size for new, (old, size) in journal.moves.items())
     if is_whole:

@@ -70,7 +70,16 @@ class Workspace:
 
     def has_receipt(self, key: str) -> bool:
         """A killed build's worker may write one late, for files that the next run has cleared away."""
-        return (self.folder / f"{key}.receipt").is_file() and key in self.receipts([key])
+        if not (receipt := (self.folder / f"{key}.receipt").is_file() and self._read_receipt(key)):
+            return False
+        return (self.folder / receipt.shard.file).is_file() and (self.folder / receipt.index_file).is_file()
+
+    def _read_receipt(self, key: str) -> Receipt | None:
+        file = self.folder / f"{key}.receipt"
+        try:
+            return manifest.from_json(files.parse_json(files.read(file), where=key), Receipt, where=file)
+        except Error:  # Cut short by a power failure. The shard is written again.
+            return None
 
     def remove_receipt(self, key: str) -> None:
         files.remove(self.folder / f"{key}.receipt")
@@ -84,10 +93,7 @@ class Workspace:
         sizes = files.sizes(folder)
 
         def read(key: str) -> Receipt | None:
-            file = folder / f"{key}.receipt"
-            try:
-                receipt = manifest.from_json(files.parse_json(files.read(file), where=key), Receipt, where=file)
-            except Error:  # Cut short by a power failure. The shard is written again.
+            if not (receipt := self._read_receipt(key)):
                 return None
             found = (sizes.get(receipt.shard.file), sizes.get(receipt.index_file))
             return receipt if found == (receipt.shard.bytes, receipt.shard.index_bytes) else None
