@@ -3,6 +3,7 @@
 import functools
 import io
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +25,8 @@ Request = tuple[int, str, int, int]  # An episode's position, a field, and a sta
 # An index this small is kept whole, which halves the requests of every read.
 _HELD_LOCAL_BYTES, _HELD_BUCKET_BYTES = 1 << 20, 8 << 20
 _GONE = "it has gone since the dataset was opened"
-_IN_PLACE_BYTES = 16 << 10  # From this size on, a call for each step costs less than copying it.
+_IN_PLACE_BYTES = 16 << 10  # From this size on, a buffer for each step costs less than copying it.
+_STEPS_A_CALL = 8  # So few stay in the processor's cache until they are checked.
 
 
 def read_manifest(folder: UPath) -> manifest.Manifest:
@@ -194,24 +196,34 @@ class Dataset:
     def reads_in_place(self, field: Field) -> bool:
         """Tells whether `read_in_place` can read the field, and is the quicker way."""
         is_large = field.size * field.array_dtype.itemsize >= _IN_PLACE_BYTES
-        return field.codec.raw_prefix is not None and is_large and files.is_local(self.shard_folder)
+        can_scatter = hasattr(os, "preadv") and files.is_local(self.shard_folder)
+        return field.codec.raw_prefix is not None and is_large and can_scatter
 
     def read_in_place(self, requests: Sequence[Request], out: np.ndarray, rows: np.ndarray) -> None:
         """Reads one field's steps from the disk straight into `out[rows]`, and checks them there."""
         prefix = self.fields[requests[0][1]].codec.raw_prefix or b""
-        prefix_crc, targets = google_crc32c.value(prefix), iter(rows.tolist())
+        prefix_crc, passed_over, steps = (
+            google_crc32c.value(prefix),
+            bytearray(prefix),
+            map(out.__getitem__, rows.tolist()),
+        )
         for name, places in itertools.groupby(self._locate(requests), key=lambda place: place.shard.file):
             try:
-                with open(f"{self.shard_folder}/{name}", "rb", buffering=0) as file:
-                    for request, shard, offset, sizes, crcs, record_crc, _, _ in places:
-                        for size, crc, row in zip(sizes, crcs, targets, strict=False):
-                            file.seek(offset + len(prefix))
-                            step, offset = out[row], offset + size
-                            is_whole = len(prefix) + (file.readinto(step.data) or 0) == size
-                            if not is_whole or google_crc32c.extend(prefix_crc, step) ^ record_crc != crc:
-                                raise self._mismatch(shard, requests[request])
+                file = os.open(f"{self.shard_folder}/{name}", os.O_RDONLY)
             except FileNotFoundError as error:
                 raise self._damaged(self.shard_folder / name, _GONE) from error
+            try:
+                for request, shard, offset, sizes, crcs, record_crc, _, _ in places:
+                    for first in range(0, len(sizes), _STEPS_A_CALL):
+                        part = slice(first, first + _STEPS_A_CALL)
+                        run = [*itertools.islice(steps, len(sizes[part]))]
+                        size = os.preadv(file, [each for step in run for each in (passed_over, step.data)], offset)
+                        found = tuple(google_crc32c.extend(prefix_crc, step) ^ record_crc for step in run)
+                        if (size, found) != (sum(sizes[part]), crcs[part]):
+                            raise self._mismatch(shard, requests[request])
+                        offset += size
+            finally:
+                os.close(file)
 
     def fetch_decodable(self, groups: Sequence[Sequence[Request]]) -> list[list[Run]]:
         """As `fetch`, giving the runs of each group of requests, which are for one field and will be decoded in turn.
