@@ -13,13 +13,14 @@ import numpy as np
 from robo_datasets import files
 from robo_datasets.building import code_identity, hf_encoder
 from robo_datasets.errors import SetupError, describe
+from robo_datasets.loading.batching.cache import aligned
 from robo_datasets.options import import_function
 
 EncodeFunction = Callable[[np.ndarray], Any]
 LATENTS = ("mu", "logvar")
 
 # Threads take turns: a model may reuse its buffers, and spreads one batch over the cores itself.
-_turn = threading.Lock()
+_turn, _loading = threading.Lock(), threading.Lock()
 
 
 class Encoder:
@@ -60,11 +61,11 @@ class Encoder:
         """Maps uint8 frames [B, H, W, C] to arrays [B, ...] in their stored types."""
         given = f"{where}: given frames of shape {list(frames.shape)}, the encoder {self.name}"
         if self.is_saved:
-            with _turn:
+            with _loading:
                 self.function.load()
         try:
             is_hf = isinstance(self.function, hf_encoder.HfModel)
-            prepared = self.function.preprocess(frames) if is_hf else np.divide(frames, 255, dtype=np.float32)
+            prepared = self.function.preprocess(frames) if is_hf else _scaled(frames)
             with _turn:
                 result = getattr(self.function, "predict_on_batch", self.function)(prepared)
                 parts = result if isinstance(result, tuple | list) else [result]
@@ -105,6 +106,12 @@ class Encoder:
                 f"{returned} {array[~np.isfinite(stored)][0]:g} in {name}, which would overflow {self.dtype}. {remedy}."
             )
         return stored
+
+
+def _scaled(frames: np.ndarray) -> np.ndarray:
+    """TensorFlow would copy an array that is not aligned, and do so while the other threads wait for their turn."""
+    out = np.frombuffer(aligned(4 * frames.size), np.float32).reshape(frames.shape)
+    return np.divide(frames, 255, out=out, dtype=np.float32)
 
 
 def _is_batch(array: np.ndarray, count: int) -> bool:
