@@ -107,10 +107,15 @@ def _share(value: Any) -> float:
     return float(value)
 
 
+_SPELLED = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("", "0", "false", "no", "off"), False)
+
+
 def _truth(value: Any) -> bool:
-    if value not in (True, False):  # Any text would count as true, "false" too.
+    if not isinstance(value, str):
+        return bool(value)
+    if value.lower() not in _SPELLED:  # Any text would count as true, "off" too.
         raise ValueError("Give True or False.")
-    return bool(value)
+    return _SPELLED[value.lower()]
 
 
 def _held_out_name(name: str) -> str:

@@ -263,6 +263,10 @@ def test_other_libraries_arrays_and_wrapped_text(tmp_path):
     )
 
 
-def test_text_is_not_taken_for_a_switch_that_is_on(tmp_path):
-    with pytest.raises(rd.Error, match="skip_bad is 'false'. Give True or False"):
-        toy.build(tmp_path, [toy.episode(2)], skip_bad="false")
+def test_text_for_a_switch_means_what_it_says(tmp_path):
+    episodes = [toy.episode(2), toy.episode(0)]
+    with pytest.raises(rd.Error, match="skip_bad is 'never'. Give True or False"):
+        toy.build(tmp_path, episodes, skip_bad="never")
+    with pytest.raises(rd.Error, match="it has no steps"):
+        toy.build(tmp_path, episodes, skip_bad="false")
+    assert len(rd.episodes(toy.build(tmp_path, episodes, skip_bad="yes"))) == 1
