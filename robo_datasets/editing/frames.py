@@ -34,6 +34,10 @@ class Reel(abc.ABC):
         """Yields all the raw frames several to an array, where that is quicker than one by one."""
         return None
 
+    def stacked(self, positions: np.ndarray) -> np.ndarray | None:
+        """Returns these frames decoded, in a new array, where that is quicker than one by one."""
+        return None
+
     def shelved(self) -> Sequence[Shelved] | None:
         """Returns where each frame lies, if they are image files in a record, and each decodes as the first does."""
         return None
@@ -187,6 +191,8 @@ class Frames:
         return map(np.array, self.pixels())  # Copies, since a reader may reuse its memory.
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if not self.maps and (stacked := self.reel.stacked(self.positions)) is not None:
+            return stacked.astype(dtype or stacked.dtype, copy=False)
         array = np.empty(self.shape, self.dtype)
         for step, frame in enumerate(self.pixels()):
             if (frame.shape, frame.dtype) != (array.shape[1:], array.dtype):

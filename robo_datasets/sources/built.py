@@ -23,7 +23,7 @@ from robo_datasets.store.stored_video import StoredVideo
 
 EARLIER_LOSS = "an earlier build encoded it with loss"
 ORIGINAL_ID = METADATA + "source_episode_id"
-EARLIER = "earlier, in "
+_EARLIER = "earlier, in "
 _NO_CHANGE = re.compile(f"{EARLIER_LOSS}|copied|source's split|video would")
 _READ_BYTES = 16 << 20  # Of decoded frames; their files take far less.
 
@@ -63,9 +63,13 @@ class BuiltSource(Source):
             is_read = note.field not in dataset.fields or self.options.wants(note.field)
             if note.kind in ("conversion", "lossy") and is_read and not _NO_CHANGE.search(note.text):
                 some = "some of " if 0 < note.count < len(dataset) else ""
-                text = note.text if note.text.startswith(EARLIER) else f"{EARLIER}{some}{dataset.name}: {note.text}"
+                text = note.text if note.text.startswith(_EARLIER) else f"{_EARLIER}{some}{dataset.name}: {note.text}"
                 found.append(manifest.Note(note.kind, text, note.field))
         return found
+
+    def _edits(self) -> set[str]:
+        stored = self.dataset.manifest
+        return {*stored.earlier_edits, *manifest.edits(stored.options)}
 
     def read_episode(self, episode: EpisodeRef) -> Episode:
         dataset, position = self.dataset, int(episode.location[1])
@@ -108,6 +112,12 @@ class _Files(Reel):
             start = min(steps)
             frames = _read(self._dataset, self._position, self._name, start, max(steps) + 1)
             yield from (frames[step - start] for step in steps)
+
+    def stacked(self, positions: np.ndarray) -> np.ndarray | None:
+        if not len(positions) or (np.diff(positions) != 1).any():
+            return None
+        with _blaming_the_dataset():
+            return self._dataset.read(self._position, self._name, positions.item(0), positions.item(-1) + 1)
 
     def shelved(self) -> list[Shelved]:
         with _blaming_the_dataset():

@@ -95,7 +95,8 @@ def checksums(blocks: Iterable[Block]) -> list[int]:
 def joined(blocks: Iterable[Block]) -> Iterator[Any]:
     """Yields the blocks' bytes in a few buffers. Those from a file have passed their checksums."""
     for shelf, group in itertools.groupby(blocks, key=lambda block: getattr(block, "shelf", None)):
-        yield from _fetched(shelf, [*_runs(group)]) if shelf else map(b"".join, _runs(group))
+        runs = [*_runs(group)]
+        yield from _fetched(shelf, runs) if shelf else map(b"".join, runs)
 
 
 def _runs(blocks: Iterable[Any]) -> Iterator[list[Any]]:

@@ -6,7 +6,7 @@ import toy
 
 import robo_datasets as rd
 from robo_datasets.building.convert import shard
-from robo_datasets.store import shelves
+from robo_datasets.store import dataset, shelves
 from robo_datasets.store.codecs import CODECS
 from robo_datasets.store.codecs.codec import Codec
 from robo_datasets.store.dataset import Dataset
@@ -34,8 +34,10 @@ def test_a_new_codec_builds_loads_and_verifies(tmp_path, monkeypatch):
     assert (rd.verify(folder).steps, Dataset(folder).manifest.format_version) == (4, 2)
 
 
-def test_large_raw_steps_are_read_in_place_and_checked_there(tmp_path, monkeypatch):
+@pytest.mark.parametrize("steps_a_call", [1, 8])
+def test_large_raw_steps_are_read_in_place_and_checked_there(tmp_path, monkeypatch, steps_a_call):
     monkeypatch.setattr(shard, "RECORD_BYTES", 50_000)
+    monkeypatch.setattr(dataset, "_STEPS_A_CALL", steps_a_call)
     values = np.random.default_rng(0).normal(size=(7, 100, 100)).astype(np.float16)
     folder = toy.build(tmp_path, [{"x": rd.Column(values, kind="tensor", encoding="bytes")}])
     assert Dataset(folder).reads_in_place(Dataset(folder).fields["x"])
@@ -49,11 +51,12 @@ def test_large_raw_steps_are_read_in_place_and_checked_there(tmp_path, monkeypat
 
 
 def test_frames_that_waited_on_disk_give_the_same_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(shard, "RECORD_BYTES", 3000)
-    held = toy.build(tmp_path / "held", [toy.episode(20)])
+    monkeypatch.setattr(shard, "RECORD_BYTES", 6000)
+    episodes = [toy.episode(20) | {"observation/wrist": toy.episode(20, seed=1)["observation/image"]}]
+    held = toy.build(tmp_path / "held", episodes)
     monkeypatch.setattr(shard, "_HELD_BYTES", 0)
     monkeypatch.setattr(shelves, "PIECE_BYTES", 300)
     monkeypatch.setattr(shelves, "_SPOOL_BYTES", 1000)
-    spooled = toy.build(tmp_path / "spooled", [toy.episode(20)])
+    spooled = toy.build(tmp_path / "spooled", episodes)
     assert Dataset(spooled).manifest.shards == Dataset(held).manifest.shards  # These hold both files' SHA-256.
     assert rd.verify(spooled).steps == 20

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -84,15 +85,17 @@ def every_item(reading: Reading, part: int) -> list[Item]:
 
 def of(readings: Sequence[Reading], options: Options) -> Listing:
     """Lists the sources of a new dataset."""
+    items = every_item(readings[0], 0)
     namer = Namer()
-    for reading in readings[1:]:  # Logs order their joints as the first source does.
-        vars(reading.source)["_first"] = readings[0].source
-    items = [item for part, reading in enumerate(readings) for item in namer.name(every_item(reading, part), reading)]
+    items = namer.name(items, readings[0]) if readings[1:] else items  # One source's names are distinct already.
+    for part, reading in enumerate(readings[1:], 1):
+        vars(reading.source)["_first"] = readings[0].source  # Logs order their joints as the first source does.
+        items += namer.name(every_item(reading, part), reading)
     items.sort(key=lambda item: item.episode_index)
-    chosen, excluded = choose(items, options, where=listed([reading.name for reading in readings]))
-    if not chosen:
+    items, excluded = choose(items, options, where=listed([reading.name for reading in readings]))
+    if not items:
         raise SetupError("--exclude leaves no episode to build. Exclude fewer.")
-    return complete(readings, chosen, excluded, options, is_new=True)
+    return complete(readings, items, excluded, options, is_new=True)
 
 
 def choose(items: list[Item], options: Options, *, where: str) -> tuple[list[Item], list[Item]]:
@@ -108,23 +111,22 @@ def choose(items: list[Item], options: Options, *, where: str) -> tuple[list[Ite
 def complete(
     readings: Sequence[Reading], items: list[Item], excluded: list[Item], options: Options, *, is_new: bool
 ) -> Listing:
-    """Sets the unreadable episodes aside, and gives the others their splits and fingerprints."""
+    """Sets the unreadable episodes aside, and gives the others their splits and fingerprints, in place."""
     for unused in set.intersection(*(set(reading.unused) for reading in readings)):
         raise SetupError(f"{unused} has no effect on {readings[0].name}, whose format has no use for it. Leave it out.")
-    bad, items = [item for item in items if item.ref.error], [item for item in items if not item.ref.error]
+    bad, items[:] = [item for item in items if item.ref.error], [item for item in items if not item.ref.error]
     if bad and not (options.skip_bad and (items or not is_new)):
         raise _unreadable(bad, items, offers_indices=is_new)
     sides, notes = _splits(items, options, fills_empty=is_new)
     taken = Counter[str]()
-    kept = []
-    for item, side in zip(items, sides, strict=True):
+    is_kept = []
+    for side in sides:
         taken[side] += 1
-        if taken[side] <= (options.max_examples_per_split or len(items)):
-            kept.append((item, side))
-    marks = [
-        iter(r.fingerprints([item.ref for item, _ in kept if item.part == part])) for part, r in enumerate(readings)
-    ]
-    items = [item._replace(split=side, fingerprint=next(marks[item.part])) for item, side in kept]
+        is_kept.append(taken[side] <= (options.max_examples_per_split or len(items)))
+    items[:], sides = [*itertools.compress(items, is_kept)], [*itertools.compress(sides, is_kept)]
+    marks = [iter(r.fingerprints([item.ref for item in items if item.part == part])) for part, r in enumerate(readings)]
+    for place, (item, side) in enumerate(zip(items, sides, strict=True)):
+        items[place] = Item(*item[:4], side, next(marks[item.part]))
     if excluded:
         indices = EpisodeRanges.parse([item.episode_index for item in excluded])
         notes.append(Note("left out", f"{counted(len(excluded), 'episode')} excluded: {indices}"))

@@ -17,7 +17,7 @@ from robo_datasets.building.convert.episode import prepare
 from robo_datasets.building.convert.faults import BadEpisode, blaming
 from robo_datasets.building.convert.listing import Item, Listing
 from robo_datasets.building.convert.reading import Reading
-from robo_datasets.building.convert.spec import Spec, differences
+from robo_datasets.building.convert.spec import Spec, differences, format_differences
 from robo_datasets.editing.episode import LeftOut
 from robo_datasets.editing.transforms import is_named
 from robo_datasets.errors import Error, SetupError, listed, unknown
@@ -136,26 +136,12 @@ def _check_names(options: Options, probes: Collection[_Probe]) -> None:
             raise unknown("field", name, cameras, where="the cameras")
 
 
-def _mixed_formats(specs: Mapping[str, Spec]) -> dict[str, list[str]]:
-    """Returns the cameras that only some sources hold as video. Either way, the others' frames are not copied."""
-    cameras: dict[str, dict[str, str]] = {}
-    for name, spec in specs.items():
-        for field in (field for field in spec.fields if field.is_camera):
-            cameras.setdefault(field.name, {})[name] = field.encoding
-    return {
-        camera: [f"{encoding} from {name}" for name, encoding in found.items()]
-        for camera, found in cameras.items()
-        if {*found.values()} > {"video"}
-    }
-
-
 def _check_agreement(
     specs: Mapping[str, Spec], rates: Mapping[str, float | None], *, chooses_formats: bool = False
 ) -> None:
     (first, spec), *others = specs.items()
     found = [*dict.fromkeys(line for name, other in others for line in differences(spec, other, (first, name)))]
-    for camera, formats in _mixed_formats(specs).items() if chooses_formats else ():
-        found.append(f"{camera!r} would be {listed(formats)}. Choose one with --image-format")
+    found += format_differences(specs) if chooses_formats else ()
     if len(set(rates.values())) > 1:
         each = listed([f"{rate:g} Hz in {name}" if rate else f"not stated in {name}" for name, rate in rates.items()])
         remedy = (

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
+from robo_datasets.errors import listed
 from robo_datasets.selection import covers
 from robo_datasets.store.fields import FLAGS, IDENTITY, METADATA, Field
 
@@ -89,3 +90,15 @@ def differences(first: Spec, second: Spec, names: tuple[str, str]) -> Iterator[s
     for name in sorted(ours.keys() & theirs.keys()):
         if found := mismatch(ours[name], theirs[name]):
             yield f"{name!r} is {found[0]} in {names[0]} but {found[1]} in {names[1]}. {found[2]}"
+
+
+def format_differences(specs: Mapping[str, Spec]) -> Iterator[str]:
+    """Names the cameras that only some sources hold as video. Either way, the others' frames are not copied."""
+    cameras: dict[str, dict[str, str]] = {}
+    for name, spec in specs.items():
+        for field in (field for field in spec.fields if field.is_camera):
+            cameras.setdefault(field.name, {})[name] = field.encoding
+    for camera, found in cameras.items():
+        if {*found.values()} > {"video"}:
+            formats = listed([f"{encoding} from {name}" for name, encoding in found.items()])
+            yield f"{camera!r} would be {formats}. Choose one with --image-format"
