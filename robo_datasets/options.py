@@ -111,11 +111,10 @@ _SPELLED = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("", 
 
 
 def _truth(value: Any) -> bool:
-    if not isinstance(value, str):
-        return bool(value)
-    if value.lower() not in _SPELLED:  # Any text would count as true, "off" too.
+    value = _SPELLED.get(value.lower()) if isinstance(value, str) else value
+    if value not in (True, False):  # Any text would count as true, "never" too.
         raise ValueError("Give True or False.")
-    return _SPELLED[value.lower()]
+    return bool(value)
 
 
 def _held_out_name(name: str) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,8 @@ from robo_datasets.building.convert.listing import Item, Listing
 from robo_datasets.building.convert.reading import Reading
 from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.options import Named, Options, flag, import_function
-from robo_datasets.store import ledger, manifest
+from robo_datasets.sources.built import EARLIER
+from robo_datasets.store import ledger
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.ledger import LEFT_OUT, Part
 
@@ -33,6 +35,8 @@ _MAY_DIFFER = (
     "rename",
     "transform",
 )
+# Stored reports hold these two phrases, so they are part of the format.
+_EARLIER_EDIT = re.compile(rf"{EARLIER}.*?: (?:each episode is edited by (.+)|.* \((--bgr)\))")
 
 
 @dataclasses.dataclass
@@ -126,8 +130,11 @@ def lacking(
 
 def _check_earlier_edits(dataset: Dataset, reading: Reading) -> None:
     """Compares the edits that earlier builds made to the old episodes and to the new, which no field's type shows."""
-    old, new = set(dataset.manifest.earlier_edits), reading.source._edits()
-    coming = manifest.edits(reading.options.as_json())
+    old, new = (
+        {match[1] or match[2] for note in notes if (match := _EARLIER_EDIT.fullmatch(note.text))}
+        for notes in (dataset.manifest.notes, reading.source._history())
+    )
+    coming = {each.name for each in reading.options.transform or ()} | ({"--bgr"} if reading.options.bgr else set())
     if twice := sorted(coming & new - old):
         raise SetupError(
             f"{reading.name} was built with {listed(twice)}, which an append to {dataset.name} would apply again. "

@@ -23,7 +23,7 @@ from robo_datasets.store.stored_video import StoredVideo
 
 EARLIER_LOSS = "an earlier build encoded it with loss"
 ORIGINAL_ID = METADATA + "source_episode_id"
-_EARLIER = "earlier, in "
+EARLIER = "earlier, in "
 _NO_CHANGE = re.compile(f"{EARLIER_LOSS}|copied|source's split|video would")
 _READ_BYTES = 16 << 20  # Of decoded frames; their files take far less.
 
@@ -63,13 +63,9 @@ class BuiltSource(Source):
             is_read = note.field not in dataset.fields or self.options.wants(note.field)
             if note.kind in ("conversion", "lossy") and is_read and not _NO_CHANGE.search(note.text):
                 some = "some of " if 0 < note.count < len(dataset) else ""
-                text = note.text if note.text.startswith(_EARLIER) else f"{_EARLIER}{some}{dataset.name}: {note.text}"
+                text = note.text if note.text.startswith(EARLIER) else f"{EARLIER}{some}{dataset.name}: {note.text}"
                 found.append(manifest.Note(note.kind, text, note.field))
         return found
-
-    def _edits(self) -> set[str]:
-        stored = self.dataset.manifest
-        return {*stored.earlier_edits, *manifest.edits(stored.options)}
 
     def read_episode(self, episode: EpisodeRef) -> Episode:
         dataset, position = self.dataset, int(episode.location[1])
@@ -101,13 +97,13 @@ class _Files(Reel):
 
     def __init__(self, dataset: Dataset, position: int, name: str) -> None:
         self._dataset, self._position, self._name = dataset, position, name
+        self._most = max(1, _READ_BYTES // dataset.fields[name].size)  # Frames in one read.
 
     def __len__(self) -> int:
         return int(self._dataset.lengths[self._position])
 
     def read(self, positions: np.ndarray) -> Iterator[Any]:
-        most = max(1, _READ_BYTES // self._dataset.fields[self._name].size)
-        for _, group in itertools.groupby(positions.tolist(), key=lambda position: position // most):
+        for _, group in itertools.groupby(positions.tolist(), key=lambda position: position // self._most):
             steps = list(group)
             start = min(steps)
             frames = _read(self._dataset, self._position, self._name, start, max(steps) + 1)
@@ -116,8 +112,13 @@ class _Files(Reel):
     def stacked(self, positions: np.ndarray) -> np.ndarray | None:
         if not len(positions) or (np.diff(positions) != 1).any():
             return None
+        field, first = self._dataset.fields[self._name], positions.item(0)
+        frames = np.empty((len(positions), *field.shape), field.dtype)
         with _blaming_the_dataset():
-            return self._dataset.read(self._position, self._name, positions.item(0), positions.item(-1) + 1)
+            for start in range(0, len(frames), self._most):
+                part = frames[start : start + self._most]
+                part[:] = self._dataset.read(self._position, self._name, first + start, first + start + len(part))
+        return frames
 
     def shelved(self) -> list[Shelved]:
         with _blaming_the_dataset():

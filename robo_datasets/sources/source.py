@@ -142,10 +142,6 @@ class Source(abc.ABC):
         """Returns what earlier builds did to the data, for the report."""
         return ()
 
-    def _edits(self) -> set[str]:
-        """Names the edits that earlier builds made."""
-        return set()
-
     def _reader(self) -> "Source | None":
         """Returns the reader of a format that does the work."""
         return self

@@ -172,6 +172,10 @@ class Dataset:
             yield from ranges.each(self.shard_folder, shard.file, spans)
         except FileNotFoundError as error:
             raise self._damaged(self.shard_folder / shard.file, _GONE) from error
+        except OSError as error:  # It is read amid the writing of another file, which might be taken for the cause.
+            if error.errno and not error.filename:
+                error.filename = str(self.shard_folder / shard.file)
+            raise
 
     def read_many(self, requests: Sequence[Request]) -> list[np.ndarray]:
         """As `read`, with the file access of all the requests done together."""
@@ -195,9 +199,9 @@ class Dataset:
 
     def reads_in_place(self, field: Field) -> bool:
         """Tells whether `read_in_place` can read the field, and is the quicker way."""
-        is_large = field.size * field.array_dtype.itemsize >= _IN_PLACE_BYTES
-        can_scatter = hasattr(os, "preadv") and files.is_local(self.shard_folder)
-        return field.codec.raw_prefix is not None and is_large and can_scatter
+        if field.codec.raw_prefix is None or field.size * field.array_dtype.itemsize < _IN_PLACE_BYTES:
+            return False
+        return hasattr(os, "preadv") and files.is_local(self.shard_folder)
 
     def read_in_place(self, requests: Sequence[Request], out: np.ndarray, rows: np.ndarray) -> None:
         """Reads one field's steps from the disk straight into `out[rows]`, and checks them there."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -72,7 +71,6 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     source: Source
     options: dict[str, Any] = {}
     ledger: str | None = None  # The file that says where each episode came from.
-    earlier_edits: tuple[str, ...] = ()  # The `edits` made to the built datasets that were its sources.
     rate_hz: float | None = None
     robot: str | None = None
     license: str | None = None
@@ -93,11 +91,6 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def shards(self) -> list[Shard]:
         return [shard for shards in self.splits.values() for shard in shards]
-
-
-def edits(options: Mapping[str, Any]) -> set[str]:
-    """Names the edits among a build's options that no field's type shows, and that must not be made twice."""
-    return {*(options.get("transform") or ()), *(["--bgr"] if options.get("bgr") else [])}
 
 
 def index_name(shard_file: str) -> str:

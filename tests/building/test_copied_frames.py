@@ -1,5 +1,6 @@
 """Image files go from a source's records to a shard without being decoded, and damage does not go with them."""
 
+import errno
 import io
 import itertools
 
@@ -12,8 +13,8 @@ from imported import Built, write_rlds
 from PIL import Image
 
 import robo_datasets as rd
-from robo_datasets.building.convert import shard
-from robo_datasets.store import shelves, wire
+from robo_datasets.building.convert import cameras, shard
+from robo_datasets.store import ranges, shelves, wire
 from robo_datasets.store.codecs import jpeg
 from robo_datasets.store.dataset import Dataset
 
@@ -106,17 +107,35 @@ def test_any_choice_of_steps_is_copied_from_and_to_several_records(tmp_path, mon
     assert rd.verify(derived).steps == 30
 
 
-def test_a_damaged_frame_of_a_built_dataset_stops_a_derived_one_even_with_skip_bad(tmp_path):
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_damaged_frame_of_a_built_dataset_stops_a_derived_one_even_with_skip_bad(tmp_path, dry_run):
     frames = jpegs(6)
     source = toy.build(tmp_path, [{IMAGE: frames}, {IMAGE: jpegs(3, seed=1)}], num_shards=1)
     [file] = source.glob("*.tfrecord*")
     file.write_bytes(file.read_bytes().replace(frames[4], frames[4][:-20] + bytes(18) + frames[4][-2:]))
     with pytest.raises(rd.Error, match=f"{file.name}: '{IMAGE}' of episode 0 no longer matches"):
-        rd.build(source, name="derived", data_dir=tmp_path, skip_bad=True)
+        rd.build(source, name="derived", data_dir=tmp_path, skip_bad=True, dry_run=dry_run)
     assert not (tmp_path / "derived").exists()
 
 
-def test_a_run_of_stored_frames_decodes_as_each_does(tmp_path):
+def test_a_fault_of_the_disk_names_the_shard_that_was_being_read(tmp_path, monkeypatch):
+    def failing(*arguments):
+        raise OSError(errno.EIO, "Input/output error")
+
+    source = toy.build(tmp_path, [{IMAGE: jpegs(3)}])
+    monkeypatch.setattr(ranges, "each", failing)
+    with pytest.raises(rd.Error, match="Input/output error.*toy-train.tfrecord"):
+        rd.build(source, name="derived", data_dir=tmp_path)
+
+
+def test_a_small_first_file_does_not_let_large_ones_pile_up():
+    runs = cameras._runs(iter([b"x", *[bytes(cameras._CHECKED_BYTES // 2)] * 5]))
+    assert [*map(len, runs)] == [1, 2, 2, 1]
+
+
+def test_a_run_of_stored_frames_decodes_as_each_does(tmp_path, monkeypatch):
+    monkeypatch.setattr("robo_datasets.sources.built._READ_BYTES", 600)
+
     def check(episode):
         frames = episode[IMAGE]
         for chosen in (frames, frames[2:5], frames[::2], frames[:0]):

@@ -187,7 +187,12 @@ def psnr(one: np.ndarray, other: np.ndarray) -> float:
 
 def _runs(files: Iterator[bytes]) -> Iterator[list[bytes]]:
     """Yields the first file alone, which is always decoded, and then the others several at a time."""
-    for first in files:
-        yield [first]
-        while run := [*itertools.islice(files, 1 + _CHECKED_BYTES // (len(first) + 4096))]:
+    yield [*itertools.islice(files, 1)]
+    run, size = [], 0
+    for file in files:
+        run.append(file)
+        if (size := size + len(file)) >= _CHECKED_BYTES:
             yield run
+            run, size = [], 0
+    if run:
+        yield run

@@ -70,7 +70,6 @@ def publish(
     facts = _joined(
         [listing.readings[part].facts for part in sorted({i.part for i in listing.items} or {0})], base, remarks
     )
-    edits = set(base.earlier_edits if base else ()).union(*(reading.source._edits() for reading in listing.readings))
     lossy = {name for receipt in receipts for name in receipt.lossy_cameras}
     # A part that a later one from the same place repeats in full is not kept, or daily appends would pile them up.
     kept = [old for old in earlier if not any(new.covers(old) for new in parts)]
@@ -83,7 +82,6 @@ def publish(
         source=base.source if base else parts[0].source,
         options=base.options if base else parts[0].options,
         ledger=ledger_name,
-        earlier_edits=tuple(sorted(edits)),
         rate_hz=None if facts.rate_hz is None else float(facts.rate_hz),
         robot=facts.robot,
         license=facts.license,
