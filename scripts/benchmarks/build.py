@@ -43,7 +43,7 @@ def codecs_alone(source: str) -> Figures:
     rows = metadata["chunks"][0]
 
     def convert(first: int) -> None:
-        frames = zarr_codecs.decode_blosc(metadata, (folder / f"{first // rows}.0.0.0").read_bytes(), vars(kept))
+        _, frames = zarr_codecs.decode_blosc(metadata, (folder / f"{first // rows}.0.0.0").read_bytes(), vars(kept))
         pixels = frames[: metadata["shape"][0] - first].astype("uint8")
         list(png.encode_run(pixels))
 

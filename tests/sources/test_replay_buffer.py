@@ -8,13 +8,16 @@ import imagecodecs
 import numpy as np
 import pytest
 import zarr
-from numcodecs import BZ2, CRC32, LZ4, LZMA, Delta, GZip, Zlib, Zstd
+from numcodecs import BZ2, CRC32, LZ4, LZMA, Blosc, Delta, GZip, Zlib, Zstd
 from source_files import is_published, pusht_arrays, shard_bytes, write_pusht, write_zarr
 from toy import read_with_tfds
 from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, ShardingCodec, TransposeCodec, ZstdCodec
 
 import robo_datasets as rd
+from robo_datasets import files
 from robo_datasets.sources import replay_buffer
+from robo_datasets.sources.io import zarr_codecs
+from robo_datasets.sources.io.zarr_array import Tree, ZarrArray
 
 
 def build(source, **options):
@@ -224,3 +227,30 @@ def test_a_zip_is_found_beside_a_broken_one_and_named_when_broken_itself(tmp_pat
         file.truncate(500)
     with pytest.raises(rd.Error, match="p.zarr.zip is truncated"):
         build(tmp_path / "source")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_rows_of_a_blosc_chunk_are_those_that_zarr_reads(tmp_path, monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+    values = rng.integers(0, 4, (700, rng.integers(500, 1500))).astype(["u1", "<f4", ">i2"][seed % 3])
+    codec = Blosc(["zstd", "lz4"][seed % 2], int(seed != 5), shuffle=seed // 4, blocksize=int(rng.choice([1024, 4096])))
+    chunks = (300, values.shape[1])
+    zarr.create_array(tmp_path / "x", data=values, chunks=chunks, zarr_format=2, compressors=codec)
+    array, sizes = ZarrArray.open(Tree(files.path(tmp_path)), "x/.zarray"), []
+
+    def decode_blosc(*arguments, plain=zarr_codecs.decode_blosc):
+        first, rows = plain(*arguments)
+        sizes.append(len(rows))
+        return first, rows
+
+    monkeypatch.setattr(zarr_codecs, "decode_blosc", decode_blosc)
+    for start in [299, 699, 0, *rng.integers(700, size=60)]:
+        stop = min(start + rng.choice([1, 9, 400]), 700)
+        np.testing.assert_array_equal(array.read(start, stop), values[start:stop])
+    assert (min(sizes) < 300) == (seed != 5)  # That one is not compressed, and has no blocks.
+
+    sizes.clear()
+    array = ZarrArray.open(Tree(files.path(tmp_path)), "x/.zarray")
+    for start in range(0, 700, 2):
+        array.read(start, start + 1)
+    assert len(sizes) <= 5 * 3

@@ -135,8 +135,11 @@ class _ShardFile:
         self.digest.update(data)
         self.size += self._stream.write(data)
         if self.size > self._syncing + _SYNC_BYTES:
-            files.start_syncing(self._stream, self._syncing, self.size)
-            self._syncing = self.size
+            self.start_syncing()
+
+    def start_syncing(self) -> None:
+        files.start_syncing(self._stream, min(self._syncing, self.size), self.size)
+        self._syncing = self.size
 
 
 def _rows(blocks: Sequence[shelves.Block], start: int) -> Iterator[tuple[int, int, int]]:
@@ -185,7 +188,8 @@ class ShardWriter:
                         lossy |= episode.remarks.lossy_cameras
                 tick(1)
             content, entry = shard.index.finish(file=shard_file.name, size=shard.size, sha256=shard.digest.hexdigest())
-        files.write(index_file, content)
+            shard.start_syncing()
+            files.write(index_file, content)
         receipt = Receipt(
             shard=entry,
             index_file=index_file.name,

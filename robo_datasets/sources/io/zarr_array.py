@@ -1,4 +1,4 @@
-"""Reads rows of an untrusted zarr array (format 2 or 3), each chunk once, and never takes absence for zeros."""
+"""Reads rows of an untrusted zarr array (format 2 or 3), and never takes absence for zeros."""
 
 import functools
 import hashlib
@@ -26,6 +26,7 @@ METADATA_FILES = (".zarray", "zarr.json")
 _METADATA_BYTES = 16 << 20
 _CHUNKS_ACROSS = 1 << 16  # That one row may be cut into.
 _LONG_CHUNK, _NARROW_ROW_BYTES = 512, 1024
+_MOST_PARTS = 4
 _SLAB_BYTES = 8 << 20  # Small chunks are decoded together, since each call into zarr costs a millisecond.
 
 
@@ -170,17 +171,31 @@ class ZarrArray:
 
     def slabs(self, start: int, stop: int) -> Iterator[np.ndarray]:
         """Yields runs of rows. Each is valid only until this thread asks the array for another."""
-        rows, cache = self._chunks[0], vars(self._cache)
+        cache = vars(self._cache)
         while start < stop:
             first, slab = cache.get("slab", (0, ()))
             if not first <= start < first + len(slab):
                 cache.pop("slab", None)  # A failed decoding may leave the reused buffer half written.
-                first, slab = cache["slab"] = start // rows * rows, self._decode(start // rows, -(-stop // rows))
+                cache["since"] = cache.get("since", 0) if start == first + len(slab) else start
+                first, slab = cache["slab"] = self._decode(start, stop)
             yield slab[start - first : stop - first]
             start = first + len(slab)
 
-    def _decode(self, first: int, last: int) -> np.ndarray:
-        """Decodes the row of chunks numbered `first`, and perhaps more of those before `last`."""
+    def _part(self, start: int, stop: int) -> slice:
+        """Chooses rows of a chunk to decode: the more, the longer this thread has been reading straight on.
+
+        Each part costs a reading of the chunk's file, so one that is asked for again and again is decoded whole.
+        """
+        cache, (number, row) = vars(self._cache), divmod(start, self._chunks[0])
+        cache["chunks"] = recent = [*cache.get("chunks", ())[-_MOST_PARTS:], number]
+        if recent.count(number) > _MOST_PARTS:
+            return slice(None)
+        return slice(row, row + max(stop - start, start - cache["since"]))
+
+    def _decode(self, start: int, stop: int) -> tuple[int, np.ndarray]:
+        """Decodes row `start`, and others around it. Returns the number of the first, and the rows."""
+        rows = self._chunks[0]
+        first, last = start // rows, -(-stop // rows)
         is_fast = zarr_codecs.is_plain_blosc(self._metadata)
         together = 1 if is_fast else max(1, _SLAB_BYTES // max(1, self._chunk_bytes * math.prod(self._grid)))
         last = min(last, first + min(together, 4096))
@@ -197,9 +212,11 @@ class ZarrArray:
             raise SetupError(f"{self} takes zarr 3 to read, which needs Python 3.11. Build with a newer Python.")
         try:
             if is_fast and chunks:
-                return zarr_codecs.decode_blosc(self._metadata, next(iter(chunks.values())), vars(self._cache))
-            rows = slice(first * self._chunks[0], last * self._chunks[0])
-            return zarr_codecs.read_rows(self._metadata, chunks, rows, self._chunk_bytes)
+                [chunk], wanted = chunks.values(), self._part(start, stop)
+                skipped, slab = zarr_codecs.decode_blosc(self._metadata, chunk, vars(self._cache), wanted)
+                return first * rows + skipped, slab
+            wanted = slice(first * rows, last * rows)
+            return wanted.start, zarr_codecs.read_rows(self._metadata, chunks, wanted, self._chunk_bytes)
         except MemoryError:
             raise
         except Exception as error:  # Each codec has errors of its own.
