@@ -47,6 +47,22 @@ def copy(folder: str, data_dir: str) -> Figures:
     return {"seconds": cached, "synced": time.perf_counter() - start}
 
 
+def _run_derive(bench: Bench, recording: Path) -> None:
+    _timed(recording, name="cameras", data_dir=recording / ".built")
+    folder = recording / ".built/cameras/1.0.0"
+
+    def take(function: Any) -> Figures:
+        found = measure(function, folder=folder, data_dir=(output := bench.fresh_folder()))
+        shutil.rmtree(output)
+        return found
+
+    copied, derived = bench.medians([partial(take, copy), partial(take, derive)], by="seconds")
+    size = f"{folder_mb(folder):,.0f} MB"
+    bench.row(f"cp of {size} of 480x640 JPEGs", f"{copied['seconds']:.2f} s, {copied['synced']:.2f} s with sync")
+    bench.row("deriving a dataset from it, synced", f"{derived['seconds']:.2f} s")
+    bench.target(f"deriving's speed over cp's, at {size}", copied["seconds"] / derived["seconds"], at_least=1 / 3)
+
+
 def run(bench: Bench) -> None:
     """PushT builds so soon that its append shows the fixed cost. The larger recording is built only once a place."""
     cameras, large = (
@@ -66,18 +82,5 @@ def run(bench: Bench) -> None:
                 bench.row(f"{label} {place}: 99%, then the rest", f"{found['full']:.2f} s, {found['added']:.3f} s")
                 bench.target(f"  appending to {label} {place}, % of the build", found["share"], at_most=5)
 
-    _timed(cameras, name="cameras", data_dir=cameras / ".built")
-    folder = cameras / ".built/cameras/1.0.0"
-
-    def take(function: Any) -> Figures:
-        found = measure(function, folder=folder, data_dir=(output := bench.fresh_folder()))
-        shutil.rmtree(output)
-        return found
-
-    copied, derived = bench.medians([partial(take, copy), partial(take, derive)], by="seconds")
-    bench.row(
-        f"cp of {folder_mb(folder):,.0f} MB of 480x640 JPEGs",
-        f"{copied['seconds']:.2f} s, {copied['synced']:.2f} s with sync",
-    )
-    bench.row("deriving a dataset from it, synced", f"{derived['seconds']:.2f} s")
-    bench.target("deriving's speed over cp's", copied["seconds"] / derived["seconds"], at_least=1 / 3)
+    for recording in (cameras, large):
+        _run_derive(bench, recording)
