@@ -8,7 +8,6 @@ import json
 import os
 import shutil
 import stat
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -339,7 +338,7 @@ def staged(file: UPath, *, durable: bool = True) -> Iterator[Path]:
 
 def start_syncing(stream: BinaryIO, start: int, stop: int) -> None:
     """Has the disk take part of a file while more is made, so that the sync at its end is short."""
-    if sys.platform == "linux":  # It starts writing such pages out, and keeps them in its cache.
+    if hasattr(os, "posix_fadvise"):  # Linux starts writing such pages out, and keeps them in its cache.
         os.posix_fadvise(stream.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)
 
 

@@ -30,6 +30,8 @@ NOT_EVERYWHERE = re.compile(
     r"signal\.(pthread_\w+|alarm|setitimer|SIG(KILL|HUP|ALRM|PIPE|CHLD|USR\d|QUIT|STOP))|"
     r"(fcntl|resource|pwd|grp|termios|pty)(\.\w+)?"
 )
+# The code asks before it calls these, and test_codecs.py runs it without them.
+GUARDED = {("dataset.py", "os.preadv"), ("files.py", "os.posix_fadvise")}
 NEWER_THAN_3_10 = re.compile(
     r"tomllib(\.\w+)?|typing\.(Self|Never|assert_never|LiteralString|NotRequired|Required|Unpack|override)|"
     r"enum\.StrEnum|datetime\.UTC|contextlib\.chdir|hashlib\.file_digest|itertools\.batched|math\.(cbrt|exp2|sumprod)|"
@@ -49,7 +51,8 @@ def names_in(file):
 
 def test_the_package_names_nothing_that_windows_macos_or_python_3_10_lacks():
     used = {(file.name, name) for file in (ROOT / "robo_datasets").rglob("*.py") for name in names_in(file)}
-    assert ("files.py", "os.fsync") in used
+    assert used >= GUARDED
+    used -= GUARDED
     assert [each for each in used if NOT_EVERYWHERE.fullmatch(each[1]) or NEWER_THAN_3_10.fullmatch(each[1])] == []
 
 

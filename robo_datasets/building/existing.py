@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from robo_datasets.building import code_identity
-from robo_datasets.building.convert.listing import EVAL_NAMES, Item
+from robo_datasets.building.convert.listing import Item
 from robo_datasets.building.convert.reading import Reading
 from robo_datasets.building.output.workspace import Target
 from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.options import Options, flag
 from robo_datasets.store import manifest, tfds_folder
 from robo_datasets.store.dataset import Dataset
-from robo_datasets.store.manifest import Note
+from robo_datasets.store.manifest import EVAL_NAMES, Note
 
 
 def opened(target: Target) -> Dataset:

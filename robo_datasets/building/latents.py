@@ -13,7 +13,6 @@ from robo_datasets import files
 from robo_datasets.building import code_identity
 from robo_datasets.building.api import build
 from robo_datasets.building.builder import Builder
-from robo_datasets.building.convert.listing import EVAL_NAMES
 from robo_datasets.building.encoder import LATENTS, EncodeFunction, Encoder
 from robo_datasets.editing.episode import Column, LeftOut
 from robo_datasets.errors import Error, SetupError, listed, names_keywords, unknown
@@ -23,6 +22,7 @@ from robo_datasets.sources.source import Facts
 from robo_datasets.store import locate
 from robo_datasets.store.dataset import Dataset
 from robo_datasets.store.fields import METADATA
+from robo_datasets.store.manifest import EVAL_NAMES
 
 DTYPES = ("float32", "float16")
 

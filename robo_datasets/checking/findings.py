@@ -11,13 +11,13 @@ import msgspec
 import numpy as np
 
 from robo_datasets import progress
-from robo_datasets.building.convert.listing import EVAL_NAMES
 from robo_datasets.checking import camera_faults
 from robo_datasets.checking.survey import Dimensions, Survey, as_matrix
 from robo_datasets.errors import counted, listed
 from robo_datasets.selection import EpisodeRanges
 from robo_datasets.store import roles
 from robo_datasets.store.dataset import Dataset
+from robo_datasets.store.manifest import EVAL_NAMES
 
 Kind = Literal[
     "shared",

@@ -206,11 +206,8 @@ class Dataset:
     def read_in_place(self, requests: Sequence[Request], out: np.ndarray, rows: np.ndarray) -> None:
         """Reads one field's steps from the disk straight into `out[rows]`, and checks them there."""
         prefix = self.fields[requests[0][1]].codec.raw_prefix or b""
-        prefix_crc, passed_over, steps = (
-            google_crc32c.value(prefix),
-            bytearray(prefix),
-            map(out.__getitem__, rows.tolist()),
-        )
+        prefix_crc, passed_over = google_crc32c.value(prefix), bytearray(prefix)
+        steps = map(out.__getitem__, rows.tolist())
         for name, places in itertools.groupby(self._locate(requests), key=lambda place: place.shard.file):
             try:
                 file = os.open(f"{self.shard_folder}/{name}", os.O_RDONLY)

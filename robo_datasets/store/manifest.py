@@ -16,6 +16,7 @@ MANIFEST = "robo_manifest.json"
 NEXT_MANIFEST = "robo_manifest.next.json"  # There only while an append is being published.
 DATASET_INFO = "dataset_info.json"
 FEATURES = "features.json"
+EVAL_NAMES = ("eval", "val", "valid")  # What a held-out split may be called.
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 NoteKind = Literal["conversion", "lossy", "left out", "warning"]

@@ -1,5 +1,7 @@
 """A codec is all that an encoding needs, and the paths that spare copies give the same bytes."""
 
+import os
+
 import numpy as np
 import pytest
 import toy
@@ -48,6 +50,14 @@ def test_large_raw_steps_are_read_in_place_and_checked_there(tmp_path, monkeypat
     file.write_bytes(file.read_bytes().replace(values[2].tobytes(), values[3].tobytes()))
     with pytest.raises(rd.Error, match="'x' of episode 0 no longer matches"):
         windows[2]
+
+
+def test_large_raw_steps_build_and_load_without_the_calls_that_only_some_systems_have(tmp_path, monkeypatch):
+    for name in ("preadv", "posix_fadvise"):
+        monkeypatch.delattr(os, name)
+    values = np.random.default_rng(0).normal(size=(7, 100, 100)).astype(np.float16)
+    folder = toy.build(tmp_path, [{"x": rd.Column(values, kind="tensor", encoding="bytes")}])
+    np.testing.assert_array_equal(rd.windows(folder, length=3)[2]["x"], values[2:5], strict=True)
 
 
 def test_frames_that_waited_on_disk_give_the_same_files(tmp_path, monkeypatch):

@@ -15,10 +15,9 @@ from robo_datasets.errors import Error, SetupError, counted, listed
 from robo_datasets.options import Options, check_split_name
 from robo_datasets.selection import EpisodeRanges
 from robo_datasets.sources.source import EpisodeRef
-from robo_datasets.store.manifest import Note, Skipped
+from robo_datasets.store.manifest import EVAL_NAMES, Note, Skipped
 
 DEFAULT_EVAL_FRACTION = 0.1
-EVAL_NAMES = ("eval", "val", "valid")
 
 
 class Item(NamedTuple):
