@@ -336,10 +336,14 @@ def staged(file: UPath, *, durable: bool = True) -> Iterator[Path]:
         retried(lambda: os.replace(temporary, str(file)))
 
 
-def start_syncing(stream: BinaryIO, start: int, stop: int) -> None:
-    """Has the disk take part of a file while more is made, so that the sync at its end is short."""
-    if hasattr(os, "posix_fadvise"):  # Linux starts writing such pages out, and keeps them in its cache.
-        os.posix_fadvise(stream.fileno(), start, stop - start, os.POSIX_FADV_DONTNEED)
+def start_syncing(stream: BinaryIO) -> None:
+    """Has the disk take what a file holds so far, so that the sync at its end is short.
+
+    What the disk already has leaves the page cache. Its memory then serves the next writes, which is quicker than
+    taking more, and a large build pushes nobody's data out of the cache.
+    """
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def move(source: UPath, target: UPath) -> None:

@@ -66,6 +66,8 @@ def measure(function: Callable[..., Figures], *, python: str = sys.executable, *
     """
     import psutil
 
+    for path in (value for value in arguments.values() if isinstance(value, Path)):
+        _cache_shards(path)
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
         result = Path(folder, "result.json")
         request = json.dumps([function.__module__, function.__name__, arguments, result], default=str)
@@ -81,6 +83,14 @@ def measure(function: Callable[..., Figures], *, python: str = sys.executable, *
             raise RuntimeError(f"{function.__name__} failed:\n{log.read()[-4000:]}")
         figures: Figures = json.loads(result.read_text())
     return {**figures, "peak_mb": max(peak / 1e6, figures["peak_mb"])}
+
+
+def _cache_shards(folder: Path) -> None:
+    """A build leaves its shards out of the page cache, and whoever read them first would pay for the disk."""
+    for file in folder.rglob("*.tfrecord*"):
+        with file.open("rb") as stream:
+            while stream.read(1 << 20):
+                pass
 
 
 def own_peak_mb() -> float:

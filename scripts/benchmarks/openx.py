@@ -32,7 +32,7 @@ MIXTURE = "oxe_magic_soup_plus_minus"  # It has 25 members.
 BATCH, SIZE, SECONDS = 256, (224, 224), 10
 SHUFFLE_BUFFER = 100_000  # The least that OpenVLA's scripts use. It pretrains with 256,000 or more.
 EPISODES, STEPS = 8, 40  # Of each member.
-BUILT, BUILT_EPISODES = "bridge_orig", 300
+BUILT, BUILT_EPISODES = "bridge_orig", (300, 1500)  # The smaller shows the fixed cost of starting workers.
 _UPSTREAM_NAMES = {"fmb": "fmb_dataset"}
 
 
@@ -205,9 +205,9 @@ def load_openvla(originals: str, folders: list[str], seconds: float) -> Figures:
     return figures | {"first_batch_s": figures["first_batch_s"] - sum(statistics_s)}
 
 
-def _compare_builds(bench: Bench) -> None:
+def _compare_builds(bench: Bench, episodes: int) -> None:
     originals = bench.fresh_folder()
-    measure(write_originals, recordings=bench.recordings, data_dir=originals, names=[BUILT], episodes=BUILT_EPISODES)
+    measure(write_originals, recordings=bench.recordings, data_dir=originals, names=[BUILT], episodes=episodes)
 
     def build(function: Any, **arguments: Any) -> Figures:
         figures = measure(function, originals=originals, data_dir=(folder := bench.fresh_folder()), **arguments)
@@ -219,12 +219,13 @@ def _compare_builds(bench: Bench) -> None:
         "ours in threads, as rd.build": partial(build, build_ours, names=[BUILT]),
         "ours in processes, as the command": partial(build, build_ours, names=[BUILT], beam_pipeline_options=PROCESSES),
     }
-    bench.row(f"{BUILT_EPISODES * STEPS:,} steps of four cameras from RLDS", f"{folder_mb(originals):,.0f} MB")
+    bench.row(f"{episodes * STEPS:,} steps of four cameras from RLDS", f"{folder_mb(originals):,.0f} MB")
     results = bench.medians(list(takes.values()), by="seconds")
     for label, figures in zip(takes, results, strict=True):
         bench.row(label, f"{figures['seconds']:6.2f} s  {figures['peak_mb']:6,.0f} MB peak")
         if figures is not results[0]:
             bench.target(f"  {label}, times stock", results[0]["seconds"] / figures["seconds"], at_least=3)
+    shutil.rmtree(originals)
 
 
 def _compare_mixtures(bench: Bench) -> None:
@@ -259,5 +260,6 @@ def _compare_mixtures(bench: Bench) -> None:
 
 
 def run(bench: Bench) -> None:
-    _compare_builds(bench)
+    for episodes in BUILT_EPISODES:
+        _compare_builds(bench, episodes)
     _compare_mixtures(bench)

@@ -95,8 +95,8 @@ def measurements(episode: PreparedEpisode) -> list[Note]:
 class _ShardFile:
     """Appends records to a file and to its index, and can take back those of an episode that fails half way."""
 
-    def __init__(self, stream: BinaryIO, spec: Spec) -> None:
-        self._stream, self._spec = stream, spec
+    def __init__(self, stream: BinaryIO, spec: Spec, *, is_kept: bool) -> None:
+        self._stream, self._spec, self._is_kept = stream, spec, is_kept
         self.index = IndexBuilder()
         self.digest, self.size = hashlib.sha256(), 0
         self._syncing = 0
@@ -138,7 +138,8 @@ class _ShardFile:
             self.start_syncing()
 
     def start_syncing(self) -> None:
-        files.start_syncing(self._stream, min(self._syncing, self.size), self.size)
+        if self._is_kept:  # A file that is only uploaded need never reach the disk.
+            files.start_syncing(self._stream)
         self._syncing = self.size
 
 
@@ -164,7 +165,7 @@ class ShardWriter:
         dropped: list[int] = []
         skipped, non_finite, lossy = [], Counter[str](), set[str]()
         with files.staged(shard_file) as temporary, temporary.open("wb", buffering=shelves.PIECE_BYTES // 4) as stream:
-            shard = _ShardFile(stream, self.spec)
+            shard = _ShardFile(stream, self.spec, is_kept=files.is_local(shard_file))
             for item in plan.items():
                 tick(0)
                 try:
