@@ -51,6 +51,7 @@ def names_in(file):
 
 def test_the_package_names_nothing_that_windows_macos_or_python_3_10_lacks():
     used = {(file.name, name) for file in (ROOT / "robo_datasets").rglob("*.py") for name in names_in(file)}
+    assert ("files.py", "os.fsync") in used
     assert used >= GUARDED
     used -= GUARDED
     assert [each for each in used if NOT_EVERYWHERE.fullmatch(each[1]) or NEWER_THAN_3_10.fullmatch(each[1])] == []

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import shutil
 import subprocess
 import time
 import uuid
@@ -47,15 +46,8 @@ def copy(folder: str, data_dir: str) -> Figures:
     return {"seconds": cached, "synced": time.perf_counter() - start}
 
 
-def _run_derive(bench: Bench, recording: Path) -> None:
-    _timed(recording, name="cameras", data_dir=recording / ".built")
-    folder = recording / ".built/cameras/1.0.0"
-
-    def take(function: Any) -> Figures:
-        found = measure(function, folder=folder, data_dir=(output := bench.fresh_folder()))
-        shutil.rmtree(output)
-        return found
-
+def _run_derive(bench: Bench, folder: Path) -> None:
+    take = partial(bench.measure_writing, folder=folder)
     copied, derived = bench.medians([partial(take, copy), partial(take, derive)], by="seconds")
     size = f"{folder_mb(folder):,.0f} MB"
     bench.row(f"cp of {size} of 480x640 JPEGs", f"{copied['seconds']:.2f} s, {copied['synced']:.2f} s with sync")
@@ -82,5 +74,5 @@ def run(bench: Bench) -> None:
                 bench.row(f"{label} {place}: 99%, then the rest", f"{found['full']:.2f} s, {found['added']:.3f} s")
                 bench.target(f"  appending to {label} {place}, % of the build", found["share"], at_most=5)
 
-    for recording in (cameras, large):
-        _run_derive(bench, recording)
+    _run_derive(bench, bench.built("cameras", cameras))
+    _run_derive(bench, bench.built("large", large))

@@ -6,6 +6,7 @@ import importlib
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -28,7 +29,7 @@ class Bench:
     repeats: int = 1
     missed: list[str] = dataclasses.field(default_factory=list)
 
-    def built(self, name: str, recording: str) -> Path:
+    def built(self, name: str, recording: str | Path) -> Path:
         """Returns the folder of a recording built with default options, building it on first use."""
         import robo_datasets as rd
 
@@ -37,6 +38,12 @@ class Bench:
 
     def fresh_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def measure_writing(self, function: Callable[..., Figures], **arguments: Any) -> Figures:
+        """As `measure`, with a fresh `data_dir` that is removed afterwards."""
+        figures = measure(function, data_dir=(folder := self.fresh_folder()), **arguments)
+        shutil.rmtree(folder)
+        return figures
 
     def median(self, take: Callable[[], Figures], *, by: str) -> Figures:
         """Takes a measurement `repeats` times, and returns the run whose figure `by` is the median."""
@@ -66,8 +73,9 @@ def measure(function: Callable[..., Figures], *, python: str = sys.executable, *
     """
     import psutil
 
-    for path in (value for value in arguments.values() if isinstance(value, Path)):
-        _cache_shards(path)
+    for value in arguments.values():
+        if isinstance(value, str | Path) and os.path.isabs(value):
+            _cache_shards(Path(value))
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
         result = Path(folder, "result.json")
         request = json.dumps([function.__module__, function.__name__, arguments, result], default=str)

@@ -73,20 +73,15 @@ def ours(bag: str, data_dir: str) -> Figures:
 
 
 def run(bench: Bench, seconds: int = SECONDS) -> None:
-    def build(bag: Path) -> Figures:
-        folder = bench.fresh_folder()
-        figures = measure(ours, bag=bag, data_dir=folder)
-        shutil.rmtree(folder)
-        return figures
-
+    build = partial(bench.measure_writing, ours)
     for kind in ("ROS 1", "SQLite", "MCAP"):
         bag = write_bag(bench.fresh_folder(), kind, seconds)
-        bare, built = bench.medians([partial(measure, bare_pass, bag=bag), partial(build, bag)], by="seconds")
+        bare, built = bench.medians([partial(measure, bare_pass, bag=bag), partial(build, bag=bag)], by="seconds")
         label = f"{kind}, {seconds} s in {folder_mb(bag.parent):,.0f} MB"
         bench.row(label, f"{built['seconds']:.2f} s, {built['peak_mb']:,.0f} MB; bare pass {bare['seconds']:.2f} s")
         bench.target(f"{kind}: build / rosbags' bare pass", built["seconds"] / bare["seconds"], at_most=2)
         shutil.rmtree(bag.parent)
-    short = build(write_bag(bench.fresh_folder(), "MCAP", seconds // 10))
+    short = build(bag=write_bag(bench.fresh_folder(), "MCAP", seconds // 10))
     bench.row(f"MCAP, {seconds // 10} s", f"{short['seconds']:.2f} s, {short['peak_mb']:,.0f} MB")
     bench.target(
         "Memory of a bag ten times as long / the short one's", built["peak_mb"] / short["peak_mb"], at_most=1.1

@@ -208,12 +208,7 @@ def load_openvla(originals: str, folders: list[str], seconds: float) -> Figures:
 def _compare_builds(bench: Bench, episodes: int) -> None:
     originals = bench.fresh_folder()
     measure(write_originals, recordings=bench.recordings, data_dir=originals, names=[BUILT], episodes=episodes)
-
-    def build(function: Any, **arguments: Any) -> Figures:
-        figures = measure(function, originals=originals, data_dir=(folder := bench.fresh_folder()), **arguments)
-        shutil.rmtree(folder)
-        return figures
-
+    build = partial(bench.measure_writing, originals=originals)
     takes = {
         "stock TFDS": partial(build, build_stock),
         "ours in threads, as rd.build": partial(build, build_ours, names=[BUILT]),
